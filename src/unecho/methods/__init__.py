@@ -1,0 +1,1 @@
+"""Experiments on a loaded model: margins, mask search, repair, patching, attention scores."""

@@ -1,0 +1,82 @@
+"""Prove at load that the engine gives the model's own answers, and find out whether trees are safe."""
+
+import inspect
+import random
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unecho.errors import UnechoError
+from unecho.model.engine import Engine, Intervention, gating
+from unecho.model.layout import find_layout, input_device
+from unecho.model.limits import Limits
+from unecho.model.packing import ROW_WIDTH, Ask
+
+
+def checked_engine(model: Any, name: str, *, recompute: bool = False) -> Engine:
+    layout = find_layout(model, name)
+    asks = _probes(model)
+    reference = _reference(model, asks[-1], name)
+    engine = Engine(model, layout, recompute=recompute)
+    # Errors are shares of the spread of the logits. The second figure is for 16-bit arithmetic.
+    gross, fine = (0.02, 1e-4) if model.dtype == torch.float32 else (0.5, 0.03)
+    rows = _last_logits(engine, asks)
+    noise = _error(rows[-1], reference)
+    if not noise <= gross:
+        raise UnechoError(f"{name} cannot be gated: its logits change when unecho runs its output layer.")
+    closed = gating(torch.zeros(1, *layout.shape, 1))
+    if torch.equal(_last_logits(engine, asks[-1:], closed), _last_logits(engine, asks[-1:])):
+        raise UnechoError(f"{name} cannot be gated: zeroing all of its heads changes nothing.")
+    tolerance = fine + (4 * noise if model.dtype == torch.float32 else 0)
+    engine.packs_trees = _trees_agree(engine, asks, rows, tolerance)
+    return engine
+
+
+def _probes(model: Any) -> list[Ask]:
+    """Branches from one stem, which fill a row as long as real ones."""
+    reach = Limits.of(model.config.get_text_config()).reach
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    length = max(1, min(reach, ROW_WIDTH) // 5)
+    draw = random.Random(0)
+
+    def tokens() -> tuple[int, ...]:
+        return tuple(draw.randrange(3, min(vocabulary, 2000)) for _ in range(length))
+
+    stem = tokens()
+    return sorted(Ask(stem + tokens(), (0,)) for _ in range(3))
+
+
+@torch.no_grad()
+def _reference(model: Any, ask: Ask, name: str) -> Tensor:
+    ids = torch.tensor([ask.prompt, (*ask.prompt[:-1], ask.prompt[-1] - 1)], device=input_device(model))
+    logits = model(input_ids=ids, use_cache=False).logits.float().to(ids.device)
+    if not logits.isfinite().all():
+        raise UnechoError(f"{name} gives NaN or infinite logits in {model.dtype}. Try --dtype float32.")
+    if _error(logits[0, -2], logits[1, -2]) > (1e-4 if model.dtype == torch.float32 else 0.05):
+        raise UnechoError(f"{name} is not a causal language model: later tokens change earlier predictions.")
+    return logits[0, -1]
+
+
+@torch.no_grad()
+def _last_logits(engine: Engine, asks: list[Ask], intervention: Intervention | None = None) -> Tensor:
+    found = {}
+    for batch in engine.batches(asks):
+        logits = engine.logits(batch, intervention, whole_vocabulary=True)
+        found.update(zip(batch.owners.tolist(), logits[batch.reads], strict=True))
+    return torch.stack([found[index] for index in range(len(asks))])
+
+
+def _trees_agree(engine: Engine, asks: list[Ask], rows: Tensor, tolerance: float) -> bool:
+    takes_positions = "position_ids" in inspect.signature(engine.model.forward).parameters
+    if not takes_positions or len(engine.layout.sites) < len(engine.layout.blocks):
+        return False  # positions come from the row itself, or a recurrent layer runs along it
+    engine.packs_trees = True
+    try:
+        return _error(_last_logits(engine, asks), rows) <= tolerance
+    except (ValueError, RuntimeError, IndexError, TypeError):  # ALiBi models reject a 4D mask
+        return False
+
+
+def _error(logits: Tensor, expected: Tensor) -> float:
+    return float(((logits - expected).std(-1) / expected.std(-1)).max())

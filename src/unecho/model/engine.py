@@ -1,0 +1,173 @@
+"""Run asks through a transformers model, with an intervention on its heads' outputs."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from unecho.errors import UnechoError
+from unecho.model.kernels import accelerate_blocks, float32_product, override
+from unecho.model.layout import LINEAR_TYPES, Layout, input_device
+from unecho.model.limits import Limits, is_out_of_memory, token_budget
+from unecho.model.packing import Ask, Batch, pack
+
+T = TypeVar("T")
+Intervention = Callable[[int, Tensor, Batch], Tensor]
+"""(site, head outputs as (row, node, head, channel), batch) to new head outputs."""
+
+
+def gating(gains: Tensor) -> Intervention:
+    """Multiply head outputs by `gains`: (variant, site, head, 1 or channel), in float32."""
+    by_site = gains.unbind(1)
+
+    def gate(site: int, outputs: Tensor, batch: Batch) -> Tensor:
+        chosen = by_site[site][..., : outputs.shape[-1]].to(outputs.device)
+        if len(chosen) > 1:
+            # Unlike indexing, an embedding sums its gradient in a fixed order.
+            rows = batch.variants.clamp(min=0).to(outputs.device)
+            chosen = nn.functional.embedding(rows, chosen.flatten(1)).unflatten(-1, chosen.shape[1:])
+        return (outputs * chosen).to(outputs.dtype)
+
+    return gate
+
+
+class Engine:
+    """Owns `model` and rewires it for good: give it a private copy of a user's model."""
+
+    def __init__(self, model: Any, layout: Layout, *, recompute: bool = False) -> None:
+        self.model, self.layout = model, layout
+        self.limits = Limits.of(model.config.get_text_config())
+        self.device = input_device(model)
+        self.vocabulary = model.get_output_embeddings().weight.shape[0]
+        self.budget = token_budget(model, layout, self.device)
+        self.recompute = recompute
+        self.packs_trees = False
+        self._batch: Batch | None = None
+        self._intervention: Intervention | None = None
+        self._whole_vocabulary = False
+        self._unembedding: Callable[[Tensor], Tensor] | None = None
+        self._shortcut: tuple[int, Any] = (0, None)
+        self._rewire()
+
+    def batches(
+        self, asks: Sequence[Ask], *, whole_vocabulary: bool = False, trees: bool = True
+    ) -> Iterator[Batch]:
+        groups = defaultdict(list)
+        for index, ask in enumerate(asks):
+            groups[self.limits.regime(len(ask.prompt) + len(ask.answer) - 1)].append(index)
+        # Logits for the whole vocabulary can outweigh everything else in a pass.
+        budget = self.budget // 2 if whole_vocabulary else self.budget
+        for (within_reach, _), chosen in sorted(groups.items()):
+            width = self.limits.reach if trees and self.packs_trees and within_reach else 0
+            yield from pack(asks, chosen, budget=budget, tree_width=width, device=self.device)
+
+    def logits(
+        self, batch: Batch, intervention: Intervention | None = None, *, whole_vocabulary: bool = False
+    ) -> Tensor:
+        """Float32 logits: of each read's target, or (node that is read, vocabulary)."""
+        self._batch, self._intervention, self._whole_vocabulary = batch, intervention, whole_vocabulary
+        mask = batch.mask(self.model.dtype)
+        tree = {} if mask is None else {"attention_mask": mask, "position_ids": batch.positions}
+        logits = self.model(input_ids=batch.ids, use_cache=False, **tree).logits[0].to(self.device)
+        return logits if whole_vocabulary else logits[:, 0]
+
+    def fitting_memory(self, work: Callable[[], T]) -> T:
+        """Do `work`, again with smaller batches and then recomputed activations if memory runs out."""
+        while True:
+            try:
+                return work()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            self._batch = self._intervention = None
+            torch.cuda.empty_cache()
+            if self.budget > 32:
+                self.budget //= 2
+            elif torch.is_grad_enabled() and not self.recompute:
+                self.recompute = True
+            else:
+                raise UnechoError(
+                    f"{self.layout.name} runs out of memory on a single prompt. "
+                    "Try --device auto, --dtype bfloat16 or shorter prompts."
+                )
+
+    @contextmanager
+    def skipping_to(self, layer: int, output: Any) -> Iterator[None]:
+        """Skip the blocks below `layer`, given the `output` that the last of them would return."""
+        self._shortcut = (layer, output)
+        try:
+            yield
+        finally:
+            self._shortcut = (0, None)
+
+    @contextmanager
+    def untouched(self) -> Iterator[Any]:
+        """The model as transformers runs it, for generation."""
+        self._batch = self._intervention = None
+        with torch.no_grad():
+            yield self.model
+
+    def _rewire(self) -> None:
+        accelerate_blocks(self.layout.blocks)
+        for number, site in enumerate(self.layout.sites):
+            site.projection.register_forward_pre_hook(partial(self._intervene, number))
+        for layer, block in enumerate(self.layout.blocks):
+            self._wrap(block, partial(self._run_block, layer))
+        for module in self._after_last_attention():
+            self._wrap(module, self._read_nodes_only)
+        head = self.model.get_output_embeddings()
+        override(head, partial(self._unembed, head))
+
+    @staticmethod
+    def _wrap(module: nn.Module, wrapper: Callable[..., Any]) -> None:
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        original = override(module, forward)
+
+    def _after_last_attention(self) -> list[nn.Module]:
+        """The last block's projection and MLP, whose output at one node reaches no other node."""
+        site, block = self.layout.sites[-1], self.layout.blocks[-1]
+        if site.layer != len(self.layout.blocks) - 1:
+            return []
+        mlps = [child for child in block.children() if type(child).__name__.endswith("MLP")]
+        return [site.projection, *(mlp for mlp in mlps if isinstance(next(mlp.children()), LINEAR_TYPES))]
+
+    def _intervene(self, site: int, _module: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor] | None:
+        if self._intervention is None or self._batch is None:
+            return None
+        outputs = inputs[0].reshape(*self._batch.ids.shape, self.layout.heads_per_layer, -1)
+        return (self._intervention(site, outputs, self._batch).reshape(inputs[0].shape),)
+
+    def _run_block(self, layer: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if layer < self._shortcut[0]:
+            return self._shortcut[1]
+        if self.recompute and torch.is_grad_enabled():
+            return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+        return forward(*args, **kwargs)
+
+    def _read_nodes_only(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        batch = self._batch
+        if batch is None or len(args) != 1 or kwargs or args[0].shape[:-1] != batch.ids.shape:
+            return forward(*args, **kwargs)
+        nodes = batch.nodes.to(args[0].device)
+        read = forward(args[0].flatten(0, 1).index_select(0, nodes)[None])[0]
+        whole = read.new_zeros(batch.ids.numel(), read.shape[-1]).index_copy(0, nodes, read)
+        return whole.unflatten(0, batch.ids.shape)
+
+    def _unembed(self, head: Any, hidden: Tensor) -> Tensor:
+        """Stand in for the output layer alone, so that the model still applies its own cap or scale."""
+        batch = self._batch
+        if batch is not None:
+            hidden = hidden.flatten(0, 1).index_select(0, batch.nodes.to(hidden.device))[None]
+        if batch is None or self._whole_vocabulary:
+            self._unembedding = self._unembedding or float32_product(head.weight.detach(), head.bias)
+            return self._unembedding(hidden.float())
+        reads, targets = batch.reads.to(hidden.device), batch.targets.to(hidden.device)
+        logits = (nn.functional.embedding(reads, hidden[0].float()) * head.weight[targets].float()).sum(-1)
+        return (logits if head.bias is None else logits + head.bias[targets].float())[None, :, None]

@@ -1,0 +1,1 @@
+"""Facts, cases, probes and prompts, and the reader of users' files."""
