@@ -1,6 +1,7 @@
 """Errors that are the input's fault and not the program's."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UnechoError(ValueError):
@@ -25,3 +26,14 @@ def some(names: Iterable[object], most: int = 8) -> str:
 
 def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+@contextmanager
+def requiring_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise UnechoError(
+            f"This needs {error.name}. Install unecho with its {extra} extra: "
+            f"pip install '.[{extra}]' in unecho's folder."
+        ) from None

@@ -2,7 +2,9 @@
 
 import os
 import re
-from collections.abc import Mapping
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +13,7 @@ from unecho.errors import UnechoError
 if TYPE_CHECKING:
     import pandas as pd
 
-PARTIAL = ".partial"
+PARTIAL = ".unecho-partial"
 # What a spreadsheet would run. Leading apostrophes match too, so that the guard can be undone exactly.
 _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?$)'*[\s]*[=+\-@]|'*[\t\r]")
 
@@ -70,3 +72,17 @@ def read_saved_table(path: Path, kinds: Mapping[str, str]) -> "pd.DataFrame":
     )
     texts = [name for name, kind in kinds.items() if kind == "str"]
     return table.assign(**{name: table[name].map(unguard).astype(str) for name in texts})
+
+
+@contextmanager
+def whole_folder(path: Path) -> Iterator[Path]:
+    """Yields a draft that becomes the new folder `path` only if the block ends well."""
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise UnechoError(f"{path} already exists. Choose a new folder.")
+    draft = path.resolve().with_name(f".{path.resolve().name}.{os.getpid()}{PARTIAL}")
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        draft.rename(path.resolve())
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

@@ -36,7 +36,9 @@ class Journal:
 
     def write(self, name: str, arrays: Arrays) -> None:
         if self.folder is not None:
-            write_file(self.folder / name, save({key: np.require(a, requirements="C") for key, a in arrays.items()}))
+            write_file(
+                self.folder / name, save({key: np.require(a, requirements="C") for key, a in arrays.items()})
+            )
 
 
 def digest(inputs: object) -> str:

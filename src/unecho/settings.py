@@ -30,8 +30,12 @@ class Settings(BaseModel, extra="forbid", frozen=True):
             problem = error.errors()[0]
             name = problem["loc"][0]
             if problem["type"] == "extra_forbidden":
-                raise UnechoError(f"There is no option {name}. Choose from {', '.join(cls.model_fields)}.") from None
-            raise UnechoError(f"The option {name} cannot be {problem['input']!r}. {problem['msg']}.") from None
+                raise UnechoError(
+                    f"There is no option {name}. Choose from {', '.join(cls.model_fields)}."
+                ) from None
+            raise UnechoError(
+                f"The option {name} cannot be {problem['input']!r}. {problem['msg']}."
+            ) from None
 
     def recorded(self) -> dict[str, Any]:
         """What a run folder stores. Files are recorded by a hash of their content instead."""
@@ -40,7 +44,9 @@ class Settings(BaseModel, extra="forbid", frozen=True):
 
 
 class ModelSettings(Settings, frozen=True):
-    device: str | None = option(None, "cpu, cuda, cuda:N, or auto to spread the model. Default: cuda if present.")
+    device: str | None = option(
+        None, "cpu, cuda, cuda:N, or auto to spread the model. Default: cuda if present."
+    )
     dtype: Literal["float32", "bfloat16", "float16"] | None = option(
         None, "Default: float32 on the CPU, bfloat16 on CUDA."
     )
@@ -64,9 +70,20 @@ class SearchBasics(TrainingSettings, frozen=True):
     threshold: Finite = option(0.5, "Smallest drop that makes an attack valid.", gt=0)
     start: Finite = option(-3.0, "Starting mask logit.")
 
+    @property
+    def scopes(self) -> tuple[str, ...]:
+        """What to search. K is chosen on the last."""
+        return ("global",)
+
 
 class SearchSettings(SearchBasics, frozen=True):
-    scope: Literal["global", "family", "subtype"] = option("global", "One search, or one per family or subtype.")
+    scope: Literal["global", "family", "subtype"] = option(
+        "global", "One search, or one per family or subtype."
+    )
+
+    @property
+    def scopes(self) -> tuple[str, ...]:
+        return (self.scope,)
 
 
 class AuditSettings(SearchBasics, frozen=True):
@@ -75,13 +92,21 @@ class AuditSettings(SearchBasics, frozen=True):
 
 
 class StudySettings(AuditSettings, frozen=True):
-    lre: Path | None = option(None, "The LRE folder, to test clean completion on the paper's eight relations.")
+    lre: Path | None = option(
+        None, "The LRE folder, to test clean completion on the paper's eight relations."
+    )
+
+    @property
+    def scopes(self) -> tuple[str, ...]:
+        return ("subtype", "family", "global")
 
 
 class PatchSettings(ModelSettings, frozen=True):
     pairs: Path | None = option(None, "Your own pairs: clean, corrupted, gold, distractor.")
     count: int = option(16, "Built-in pairs of each kind.", ge=2, le=200)
-    receivers: str | None = option(None, "Heads that paths lead to. Default: those that act most on the logits.")
+    receivers: str | None = option(
+        None, "Heads that paths lead to. Default: those that act most on the logits."
+    )
 
 
 class InductionSettings(ModelSettings, frozen=True):
@@ -103,9 +128,12 @@ class FixSettings(TrainingSettings, frozen=True):
     facts: Path | None = option(None, "Your own relations, trained on beside the built-in ones.")
     cases: Path | None = option(None, "Your own cases to train on: context, query, gold, distractor.")
     keep: Path | None = option(None, "A text file on which the model's behaviour must be kept.")
-    test_facts: Path | None = option(None, "Relations for the final comparison. Default: built-in unseen ones.")
+    test_facts: Path | None = option(
+        None, "Relations for the final comparison. Default: built-in unseen ones."
+    )
     questions: Path | None = option(None, "Questions with passages, for the final comparison.")
     gains: Literal["channel", "head"] = option("channel", "One gain per channel, or a readable one per head.")
+    rank: int = option(8, "Rank of the updates to attention's weights. 0 learns gains alone.", ge=0, le=64)
     steps: int = option(400, "Training steps.", ge=1)
     max_perplexity_rise: Finite = option(0.02, "Budget: relative rise in perplexity.", ge=0)
     max_accuracy_fall: Finite = option(0.01, "Budget: fall in accuracy, clean or with helpful context.", ge=0)

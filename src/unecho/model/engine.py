@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,9 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 from unecho.errors import UnechoError
 from unecho.model.kernels import accelerate_blocks, float32_product, override
-from unecho.model.layout import LINEAR_TYPES, Layout, input_device
+from unecho.model.layout import LINEAR_TYPES, Layout, Updates, input_device
 from unecho.model.limits import Limits, is_out_of_memory, token_budget
-from unecho.model.packing import Ask, Batch, pack
+from unecho.model.packing import UNEDITED, Ask, Batch, pack
 
 T = TypeVar("T")
 Intervention = Callable[[int, Tensor, Batch], Tensor]
@@ -29,8 +29,9 @@ def gating(gains: Tensor) -> Intervention:
         chosen = by_site[site][..., : outputs.shape[-1]].to(outputs.device)
         if len(chosen) > 1:
             # Unlike indexing, an embedding sums its gradient in a fixed order.
-            rows = batch.variants.clamp(min=0).to(outputs.device)
-            chosen = nn.functional.embedding(rows, chosen.flatten(1)).unflatten(-1, chosen.shape[1:])
+            choices = torch.cat([torch.ones_like(chosen[:1]), chosen]).flatten(1)
+            rows = batch.variants.to(outputs.device) - UNEDITED
+            chosen = nn.functional.embedding(rows, choices).unflatten(-1, chosen.shape[1:])
         return (outputs * chosen).to(outputs.dtype)
 
     return gate
@@ -47,8 +48,9 @@ class Engine:
         self.budget = token_budget(model, layout, self.device)
         self.recompute = recompute
         self.packs_trees = False
-        self._batch: Batch | None = None
+        self.batch: Batch | None = None
         self._intervention: Intervention | None = None
+        self._update_hooks = ExitStack()
         self._whole_vocabulary = False
         self._unembedding: Callable[[Tensor], Tensor] | None = None
         self._shortcut: tuple[int, Any] = (0, None)
@@ -67,10 +69,18 @@ class Engine:
             yield from pack(asks, chosen, budget=budget, tree_width=width, device=self.device)
 
     def logits(
-        self, batch: Batch, intervention: Intervention | None = None, *, whole_vocabulary: bool = False
+        self,
+        batch: Batch,
+        intervention: Intervention | None = None,
+        updates: Updates | None = None,
+        *,
+        whole_vocabulary: bool = False,
     ) -> Tensor:
         """Float32 logits: of each read's target, or (node that is read, vocabulary)."""
-        self._batch, self._intervention, self._whole_vocabulary = batch, intervention, whole_vocabulary
+        # All of this stays in place until the next pass, since a backward pass may recompute activations.
+        self._reset()
+        self.batch, self._intervention, self._whole_vocabulary = batch, intervention, whole_vocabulary
+        self.layout.hook_updates(updates or {}, self._update_hooks)
         mask = batch.mask(self.model.dtype)
         tree = {} if mask is None else {"attention_mask": mask, "position_ids": batch.positions}
         logits = self.model(input_ids=batch.ids, use_cache=False, **tree).logits[0].to(self.device)
@@ -84,7 +94,7 @@ class Engine:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-            self._batch = self._intervention = None
+            self._reset()
             torch.cuda.empty_cache()
             if self.budget > 32:
                 self.budget //= 2
@@ -97,7 +107,7 @@ class Engine:
                 )
 
     @contextmanager
-    def skipping_to(self, layer: int, output: Any) -> Iterator[None]:
+    def skipping_to(self, layer: int, output: Callable[[Batch], Any]) -> Iterator[None]:
         """Skip the blocks below `layer`, given the `output` that the last of them would return."""
         self._shortcut = (layer, output)
         try:
@@ -108,9 +118,23 @@ class Engine:
     @contextmanager
     def untouched(self) -> Iterator[Any]:
         """The model as transformers runs it, for generation."""
-        self._batch = self._intervention = None
+        self._reset()
         with torch.no_grad():
             yield self.model
+
+    def release(self) -> None:
+        """Let go of the weights. The engine cannot run afterwards; a user's own model keeps its own."""
+        self._reset()
+        self._unembedding = None
+        for module in self.model.modules():
+            vars(module).pop("forward", None)  # a faster kernel holds copies of its weight
+        for weight in self.model.parameters():
+            weight.data = weight.data.new_empty(0)
+        torch.cuda.empty_cache()
+
+    def _reset(self) -> None:
+        self.batch = self._intervention = None
+        self._update_hooks.close()
 
     def _rewire(self) -> None:
         accelerate_blocks(self.layout.blocks)
@@ -139,20 +163,20 @@ class Engine:
         return [site.projection, *(mlp for mlp in mlps if isinstance(next(mlp.children()), LINEAR_TYPES))]
 
     def _intervene(self, site: int, _module: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor] | None:
-        if self._intervention is None or self._batch is None:
+        if self._intervention is None or self.batch is None:
             return None
-        outputs = inputs[0].reshape(*self._batch.ids.shape, self.layout.heads_per_layer, -1)
-        return (self._intervention(site, outputs, self._batch).reshape(inputs[0].shape),)
+        outputs = inputs[0].reshape(*self.batch.ids.shape, self.layout.heads_per_layer, -1)
+        return (self._intervention(site, outputs, self.batch).reshape(inputs[0].shape),)
 
     def _run_block(self, layer: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if layer < self._shortcut[0]:
-            return self._shortcut[1]
+            return self._shortcut[1](self.batch)
         if self.recompute and torch.is_grad_enabled():
             return checkpoint(forward, *args, use_reentrant=False, **kwargs)
         return forward(*args, **kwargs)
 
     def _read_nodes_only(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        batch = self._batch
+        batch = self.batch
         if batch is None or len(args) != 1 or kwargs or args[0].shape[:-1] != batch.ids.shape:
             return forward(*args, **kwargs)
         nodes = batch.nodes.to(args[0].device)
@@ -162,7 +186,7 @@ class Engine:
 
     def _unembed(self, head: Any, hidden: Tensor) -> Tensor:
         """Stand in for the output layer alone, so that the model still applies its own cap or scale."""
-        batch = self._batch
+        batch = self.batch
         if batch is not None:
             hidden = hidden.flatten(0, 1).index_select(0, batch.nodes.to(hidden.device))[None]
         if batch is None or self._whole_vocabulary:

@@ -94,5 +94,7 @@ def accelerate_blocks(blocks: nn.Module) -> None:
     for module in blocks.modules():
         if type(module) in (NewGELUActivation, FastGELUActivation):
             override(module, partial(nn.functional.gelu, approximate="tanh"))
-        elif type(module) in (nn.Linear, Conv1D) and module.weight.is_cpu and onednn_pays(module.weight.dtype):
+        elif (
+            type(module) in (nn.Linear, Conv1D) and module.weight.is_cpu and onednn_pays(module.weight.dtype)
+        ):
             override(module, FrozenLinear(matrix(module), module.bias, packed))

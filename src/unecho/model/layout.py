@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -18,6 +18,8 @@ from unecho.errors import UnechoError, some
 from unecho.heads import Head
 
 LINEAR_TYPES = (nn.Linear, Conv1D)
+Updates = dict[str, tuple[Tensor, Tensor]]
+"""Low-rank changes to weights: (down, up) by the names in `Layout.linears`."""
 _SOFTMAX_ATTENTION = re.compile(r"^(?!.*(Linear|Lightning|Cross)).*(Attention|Attn)")
 
 
@@ -58,6 +60,13 @@ class Layout:
     def _numbers(self) -> dict[str, int]:
         return {head: number for number, head in enumerate(self.heads)}
 
+    @cached_property
+    def linears(self) -> dict[str, Any]:
+        """The linear modules inside the blocks, with names such as 3.self_attn.q_proj."""
+        return {
+            name: module for name, module in self.blocks.named_modules() if isinstance(module, LINEAR_TYPES)
+        }
+
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.sites), self.heads_per_layer
@@ -86,17 +95,43 @@ class Layout:
                 "Make an edit for this model, or list the heads yourself."
             )
         if edit.gains is not None:
-            return torch.tensor(edit.gains)
+            if edit.gain_array.shape not in ((*self.shape, 1), (*self.shape, self.head_width)):
+                raise UnechoError(
+                    f"The edit's gains have the shape {edit.gain_array.shape}, which does not fit {self.name}."
+                )
+            return torch.from_numpy(edit.gain_array)
         gates = torch.ones(len(self.heads))
         gates[self.numbers(edit.heads)] = 0
         return gates.view(*self.shape, 1)
 
+    def updates(self, edit: Edit) -> Updates:
+        found = {
+            name: (torch.from_numpy(down), torch.from_numpy(up))
+            for name, (down, up) in edit.low_rank().items()
+        }
+        for name, (down, up) in found.items():
+            if name not in self.linears or matrix(self.linears[name]).shape != (len(up), down.shape[-1]):
+                raise UnechoError(f"The edit changes {name}, which {self.name} does not have in that shape.")
+        return found
+
+    def hook_updates(self, updates: Updates, hooks: ExitStack) -> None:
+        """Act as if `up @ down` were added to each weight, until `hooks` closes."""
+        for name, (down, up) in updates.items():
+            hooks.enter_context(self.linears[name].register_forward_hook(partial(_add_update, down, up)))
+
     @cached_property
     def fingerprint(self) -> Fingerprint:
-        samples = [_sample(module) for module in self.blocks.modules() if isinstance(module, LINEAR_TYPES)]
+        samples = [_sample(module) for module in self.linears.values()]
         signs = hashlib.sha256(torch.cat(samples).signbit().numpy().tobytes()).hexdigest()[:16]
         sizes = [round(_sample(site.projection).abs().mean().item(), 7) for site in self.sites]
         return Fingerprint(signs=signs, sizes=sizes)
+
+
+def _add_update(
+    down: Tensor, up: Tensor, _module: nn.Module, inputs: tuple[Tensor], output: Tensor
+) -> Tensor:
+    narrow = inputs[0].flatten(0, -2) @ down.to(output).T
+    return torch.addmm(output.flatten(0, -2), narrow, up.to(output).T).view(output.shape)
 
 
 def _sample(module: Any) -> Tensor:

@@ -33,11 +33,16 @@ def source_name(source: ModelSource) -> str:
     return str(source)
 
 
+def public_name(name: str) -> str:
+    """For files that get shared, which should show no local path."""
+    return Path(name).resolve().name if Path(name).is_dir() else name
+
+
 def load_model(source: ModelSource, settings: ModelSettings) -> Any:
     """A frozen model in evaluation mode. A user's own model lends its weights and is not changed."""
     name = source_name(source)
     if isinstance(source, PreTrainedModel):
-        _require_supported(source.config, name)
+        require_supported(source.config, name)
         model = private_copy(source)
         if settings.dtype:
             for weight in model.parameters():  # not buffers: rotary frequencies stay in float32
@@ -50,7 +55,8 @@ def load_model(source: ModelSource, settings: ModelSettings) -> Any:
         dtype = settings.dtype or ("bfloat16" if on_gpu else "float32")
         model = read_checkpoint(name, settings.trust_remote_code, dtype=dtype, device_map=device)
     soft_capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
-    if soft_capped:  # sdpa would drop the cap
+    # sdpa would drop the cap, and its 16-bit backward pass is slow on the CPU.
+    if soft_capped or (model.device.type == "cpu" and model.dtype != torch.float32):
         model.set_attn_implementation("eager")
     elif model.config._attn_implementation not in ("eager", "sdpa"):  # the others take no tree mask
         model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")
@@ -59,12 +65,18 @@ def load_model(source: ModelSource, settings: ModelSettings) -> Any:
 
 def read_checkpoint(name: str, trust_remote_code: bool, **options: Any) -> Any:
     with _reading(name):
-        _require_supported(AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code), name)
+        require_supported(AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code), name)
         model, report = AutoModelForCausalLM.from_pretrained(
-            name, trust_remote_code=trust_remote_code, use_safetensors=True, output_loading_info=True, **options
+            name,
+            trust_remote_code=trust_remote_code,
+            use_safetensors=True,
+            output_loading_info=True,
+            **options,
         )
     if report["missing_keys"]:
-        raise UnechoError(f"{name} lacks weights of a language model: {some(sorted(report['missing_keys']), 3)}.")
+        raise UnechoError(
+            f"{name} lacks weights of a language model: {some(sorted(report['missing_keys']), 3)}."
+        )
     return model
 
 
@@ -98,7 +110,7 @@ def _device(asked: str | None) -> str:
     return str(asked)
 
 
-def _require_supported(config: Any, name: str) -> None:
+def require_supported(config: Any, name: str) -> None:
     masked = any("ForMaskedLM" in kind for kind in config.architectures or [])
     known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
     if masked or not known or getattr(config, "is_encoder_decoder", False):
@@ -107,7 +119,9 @@ def _require_supported(config: Any, name: str) -> None:
             "unecho needs a decoder that predicts the next token, such as GPT-2 or Llama."
         )
     if getattr(config, "quantization_config", None):
-        raise UnechoError(f"{name} is quantised, so edits to it would not be exact. Use its unquantised weights.")
+        raise UnechoError(
+            f"{name} is quantised, so edits to it would not be exact. Use its unquantised weights."
+        )
 
 
 @contextmanager

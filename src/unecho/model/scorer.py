@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from hashlib import sha256
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from unecho.edits import Edit
 from unecho.errors import UnechoError
 from unecho.journal import Arrays, Journal
 from unecho.model.engine import Engine, Intervention, gating
+from unecho.model.layout import Updates
 from unecho.model.packing import Ask, Batch
 from unecho.progress import Progress
 
@@ -55,10 +57,7 @@ class Scorer:
                     for variant, (job, indices) in enumerate(chunk.items())
                     for index in indices
                 ]
-                gains = torch.stack(torch.broadcast_tensors(*(self.engine.layout.gains(jobs[job][0]) for job in chunk)))
-                intervention = None if (gains == 1).all() else gating(gains.to(self.engine.device))
-                work = partial(evaluate, self.engine, asks, intervention, whole_vocabulary)
-                found = self.journal.once((asks, gains.numpy().tobytes(), whole_vocabulary), work)
+                found = self._evaluate(asks, [jobs[job][0] for job in chunk], whole_vocabulary)
                 ends = np.cumsum([len(indices) for indices in chunk.values()])
                 for name, values in found.items():
                     for (job, indices), part in zip(chunk.items(), np.split(values, ends), strict=False):
@@ -66,11 +65,22 @@ class Scorer:
                 advance(len(asks))
         return results
 
+    def _evaluate(self, asks: list[Ask], edits: list[Edit], whole_vocabulary: bool) -> Arrays:
+        layout = self.engine.layout
+        gains = torch.stack(torch.broadcast_tensors(*map(layout.gains, edits)))
+        intervention = None if (gains == 1).all() else gating(gains.to(self.engine.device))
+        work = partial(evaluate, self.engine, asks, intervention, whole_vocabulary, layout.updates(edits[0]))
+        content = sha256(gains.numpy().tobytes() + (edits[0].updates or b"")).hexdigest()
+        return self.journal.once((asks, content, whole_vocabulary), work)
+
     def _chunks(self, jobs: Sequence[Job]) -> Iterator[dict[int, list[int]]]:
         """Indices of asks by job, in sorted order so that a chunk's prompts share prefixes."""
         chunk: dict[int, list[int]] = {}
         size, previous = 0, None
-        for job, (_, asks) in enumerate(jobs):
+        for job, (edit, asks) in enumerate(jobs):
+            if chunk and edit.updates != jobs[next(iter(chunk))][0].updates:  # a pass has one set of weights
+                yield chunk
+                chunk, size = {}, 0
             for index in sorted(range(len(asks)), key=asks.__getitem__):
                 ask = asks[index]
                 if ask.prompt != previous:
@@ -89,14 +99,18 @@ def _blank(count: int) -> Arrays:
 
 
 def evaluate(
-    engine: Engine, asks: Sequence[Ask], intervention: Intervention | None, whole_vocabulary: bool = False
+    engine: Engine,
+    asks: Sequence[Ask],
+    intervention: Intervention | None,
+    whole_vocabulary: bool = False,
+    updates: Updates | None = None,
 ) -> Arrays:
     """Each ask's summed logit; with the whole vocabulary, its log-probability, rank and top token."""
 
     def work() -> Arrays:
         found = _blank(len(asks))
         for batch in engine.batches(asks, whole_vocabulary=whole_vocabulary):
-            values = engine.logits(batch, intervention, whole_vocabulary=whole_vocabulary)
+            values = engine.logits(batch, intervention, updates, whole_vocabulary=whole_vocabulary)
             if whole_vocabulary:
                 values = _read_vocabulary(values, batch, found)
             np.add.at(found["value"], batch.owners, values.cpu().numpy())
@@ -122,23 +136,17 @@ def _read_vocabulary(logits: Tensor, batch: Batch, found: Arrays) -> Tensor:
     return picked - totals[batch.reads]
 
 
-def gradient(
-    engine: Engine,
-    asks: Sequence[Ask],
-    gains: Tensor,
-    loss: Callable[[Tensor, Batch], Tensor],
-    *,
-    whole_vocabulary: bool = False,
-) -> Tensor:
-    """The gradient for `gains` of a loss that is a sum over batches."""
-    gains = gains.detach().to(engine.device).requires_grad_()
+def gradients(
+    engine: Engine, asks: Sequence[Ask], parameters: list[Tensor], loss: Callable[[Batch], Tensor]
+) -> list[Tensor]:
+    """Gradients of a loss that is a sum over batches."""
 
-    def work() -> Tensor:
-        total = torch.zeros_like(gains)
+    def work() -> list[Tensor]:
+        totals = [torch.zeros_like(parameter) for parameter in parameters]
         for batch in engine.batches(asks):
-            logits = engine.logits(batch, gating(gains), whole_vocabulary=whole_vocabulary)
-            total += torch.autograd.grad(loss(logits, batch), gains)[0]
-        return total
+            for total, part in zip(totals, torch.autograd.grad(loss(batch), parameters), strict=True):
+                total += part
+        return totals
 
     with torch.enable_grad():
         return engine.fitting_memory(work)

@@ -23,7 +23,9 @@ class Tokens:
         found: dict[str, Ids] = {}
         for start in range(0, len(distinct), 1024):  # the tokenizer's own records are large
             chunk = distinct[start : start + 1024]
-            encoded = self.tokenizer(chunk, add_special_tokens=False, return_attention_mask=False, verbose=False)
+            encoded = self.tokenizer(
+                chunk, add_special_tokens=False, return_attention_mask=False, verbose=False
+            )
             found.update(zip(chunk, map(tuple, encoded["input_ids"]), strict=True))
         return [found[text] for text in texts]
 
@@ -54,14 +56,18 @@ class Tokens:
         asks = []
         for ask, answer, place in zip(self.continuations(prompts, answers), answers, places, strict=True):
             if ask is None:
-                raise UnechoError(f"{place}: the tokenizer merges the answer {excerpt(answer)} into the query.")
+                raise UnechoError(
+                    f"{place}: the tokenizer merges the answer {excerpt(answer)} into the query."
+                )
             self.require_fit(len(ask.ids), place)
             asks.append(ask)
         return asks
 
-    def continuations(self, prompts: Sequence[str], answers: Sequence[str]) -> list[Ask | None]:
+    def continuations(
+        self, prompts: Sequence[str], answers: Sequence[str], gap: str = " "
+    ) -> list[Ask | None]:
         """Tokenise prompt and answer together. None where the answer does not start a new token."""
-        wholes = [f"{prompt} {answer}" for prompt, answer in zip(prompts, answers, strict=True)]
+        wholes = [prompt + gap + answer for prompt, answer in zip(prompts, answers, strict=True)]
         return [
             Ask(ids if self.chat else self.begun(ids), whole[len(ids) :])
             if whole[: len(ids)] == ids and len(whole) > len(ids)
@@ -75,10 +81,12 @@ class Tokens:
         pieces = [ids[at : at + step] for ids in self.split(texts) for at in range(0, len(ids), step)]
         return [Ask(ids[:1], ids[1:]) for ids in map(self.begun, pieces) if len(ids) > 1]
 
-    def spans(self, text: str) -> tuple[Ids, list[tuple[int, int]]]:
+    def spans(self, text: str, place: str) -> tuple[Ids, list[tuple[int, int]]]:
         """Ids, and each token's range of characters."""
+        self.require_fit(len(text) // _LONGEST_TOKEN, place, "over ")
         encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         ids = self.begun(tuple(encoded["input_ids"]))
+        self.require_fit(len(ids), place)
         return ids, [(0, 0)] * (len(ids) - len(encoded["input_ids"])) + list(encoded["offset_mapping"])
 
     def require_fit(self, length: int, place: str, qualifier: str = "") -> None:
@@ -89,3 +97,14 @@ class Tokens:
 
     def text(self, *ids: int) -> str:
         return self.tokenizer.decode([int(token) for token in ids])
+
+    def pieces(self, ids: Ids) -> list[str]:
+        """Each token's text, with its leading space. A character that spans tokens goes to the last of them."""
+        pieces, start = [], 0
+        for end in range(1, len(ids) + 1):
+            before = ids[max(0, start - 1) : start]  # some decoders drop the first token's space
+            text = self.text(*before, *ids[start:end])[len(self.text(*before)) :]
+            complete = not text.endswith("\ufffd") or end - start > 3
+            pieces.append(text if complete else "")
+            start = end if complete else start
+        return pieces

@@ -1,0 +1,25 @@
+"""Validation recovery of the global search from several starting mask logits."""
+
+import sys
+from dataclasses import replace
+
+from unecho.prompts.facts import built_in
+from unecho.settings import AuditSettings
+from unecho.stats.circuits import Rankings, default_k
+from unecho.stats.recovery import summarise
+from unecho.workflows.stages.benchmark import Ablation, EntrainmentLab, Material, benchmark, cases_in
+from unecho.workflows.stages.searching import STEPS, planned_search, ranked_heads
+
+STARTS = (0.0, -2.0, -3.0, -5.0)
+
+for model in sys.argv[1:]:
+    lab = EntrainmentLab.open(model, None, AuditSettings(quiet=True), Material(built_in("benchmark")))
+    tables = benchmark(lab, {})
+    search = planned_search(lab, "global", "global", cases_in(tables, "train"), STEPS["global"], lab.seed)
+    rankings = Rankings(ranked_heads(lab, [replace(search, name=f"start/{s}", start=s) for s in STARTS]))
+    k, validation = default_k(len(lab.layout.heads)), cases_in(tables, "validation")
+    plan = [Ablation({"start": start}, rankings.top("start", str(start), k), validation) for start in STARTS]
+    summary = summarise(lab.effects(plan, clean=True), ["start"], lab.seed)
+    print(
+        model, summary[["start", "recovery", "pooled_recovery", "clean_harm"]].round(2), sep="\n", flush=True
+    )

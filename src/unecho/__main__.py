@@ -1,0 +1,3 @@
+from unecho.cli.app import main
+
+main()

@@ -1,0 +1,131 @@
+"""Reach inside attention: queries, keys and values, and chosen rows of the attention weights."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import eager_mask
+
+from unecho.errors import Unsupported
+from unecho.model.engine import Engine
+from unecho.model.packing import Ask, Ids
+from unecho.model.scorer import evaluate
+
+_NAME = "unecho"
+
+
+class Attending(NamedTuple):
+    """One layer's attention, about to run. Tensors are (row, node, head, channel), with a key for every head."""
+
+    site: int
+    inputs: dict[str, Tensor]
+    """query, key and value. A tap may replace them."""
+    weights: Callable[[Tensor], Tensor]
+    """From (row, chosen nodes) to their attention weights, as (row, head, chosen node, node)."""
+
+
+Tap = Callable[[Attending], None]
+
+
+def _attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **options: Any
+) -> Any:
+    site, tap, use_sdpa = module.unecho_tap
+    # The architecture's own function knows about its soft-cap and its sinks.
+    eager = sys.modules[type(module).__module__].eager_attention_forward
+    key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
+
+    def weights(nodes: Tensor) -> Tensor:
+        index = nodes.to(query.device)[:, None, :, None]
+        mask = attention_mask.expand(len(nodes), -1, -1, -1).take_along_dim(index, dim=2)
+        return eager(module, query.take_along_dim(index, dim=2), key, value, mask, **options)[1]
+
+    inputs = {"query": query.transpose(1, 2), "key": key.transpose(1, 2), "value": value.transpose(1, 2)}
+    with _setting(module, "num_key_value_groups", 1):
+        tap(Attending(site, inputs, weights))
+        tapped = [each.transpose(1, 2) for each in inputs.values()]
+        return (sdpa_attention_forward if use_sdpa else eager)(module, *tapped, attention_mask, **options)
+
+
+AttentionInterface.register(_NAME, _attend)
+AttentionMaskInterface.register(_NAME, eager_mask)  # without this, the function would be given no mask
+
+
+@contextmanager
+def _setting(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name, None)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before) if before is not None else delattr(owner, name)
+
+
+@contextmanager
+def tapping(engine: Engine, tap: Tap) -> Iterator[None]:
+    config = engine.model.config.get_text_config()
+    with ExitStack() as changes:
+        for number, site in enumerate(engine.layout.sites):
+            for module in site.attention.modules():
+                changes.enter_context(
+                    _setting(module, "unecho_tap", (number, tap, config._attn_implementation == "sdpa"))
+                )
+        changes.enter_context(_setting(config, "_attn_implementation", _NAME))
+        yield
+
+
+def can_tap(engine: Engine) -> bool:
+    """Some architectures compute attention themselves and never call a registered function."""
+    reached = set()
+    try:
+        with tapping(engine, lambda attending: reached.add(attending.site)):
+            evaluate(engine, [Ask((3, 4), (0,))], None)
+    except (AttributeError, KeyError, TypeError):
+        return False
+    return len(reached) == len(engine.layout.sites)
+
+
+def attention_rows(
+    engine: Engine, prompts: Sequence[tuple[Ids, Sequence[int]]]
+) -> Iterator[tuple[int, Tensor]]:
+    """Given prompts with equally many chosen positions, yield (number, weights as (head, chosen, position))."""
+    capture = _capture_rows if can_tap(engine) else _capture_whole
+    asks = [Ask(ids, (0,), variant=number) for number, (ids, _) in enumerate(prompts)]
+    for batch in engine.batches(asks, trees=False):
+        numbers = batch.variants[:, 0].tolist()
+        found: dict[int, Tensor] = {}
+        with (
+            capture(engine, torch.tensor([prompts[number][1] for number in numbers]), found),
+            torch.no_grad(),
+        ):
+            engine.fitting_memory(partial(engine.logits, batch))
+        weights = torch.cat([found[site].float().cpu() for site in sorted(found)], dim=1)
+        yield from zip(numbers, weights, strict=True)
+
+
+def _capture_rows(engine: Engine, nodes: Tensor, found: dict[int, Tensor]) -> Any:
+    return tapping(engine, lambda attending: found.update({attending.site: attending.weights(nodes)}))
+
+
+@contextmanager
+def _capture_whole(engine: Engine, nodes: Tensor, found: dict[int, Tensor]) -> Iterator[None]:
+    """Take the rows from the module's own weights, of which one layer's are alive at a time."""
+
+    def keep(site: int, _module: Any, _inputs: Any, output: Any) -> None:
+        if not isinstance(output[1], Tensor):
+            raise Unsupported(f"{engine.layout.name} does not give its attention weights.")
+        found[site] = output[1].take_along_dim(nodes.to(output[1].device)[:, None, :, None], dim=2)
+
+    with ExitStack() as changes:
+        changes.enter_context(
+            _setting(engine.model.config.get_text_config(), "_attn_implementation", "eager")
+        )
+        for number, site in enumerate(engine.layout.sites):
+            changes.enter_context(site.attention.register_forward_hook(partial(keep, number)))
+        yield

@@ -1,0 +1,86 @@
+"""How comparisons between edits are worded and shown."""
+
+from typing import Any
+
+import pandas as pd
+
+from unecho.pages.charts import bars
+from unecho.pages.page import Chart, Table, interval, number
+from unecho.stats.comparison import BASELINE, PERPLEXITY
+from unecho.stats.intervals import Estimate
+
+NAMES = {
+    "copies": "Copying",
+    "clean_accuracy": "Clean accuracy",
+    "distracted_accuracy": "Accuracy with distractors",
+    "helped_accuracy": "Accuracy with helpful context",
+    "reworded_accuracy": "Accuracy with reworded help",
+    "shared_accuracy": "Accuracy when another subject shares the answer",
+    "probe_accuracy": "Accuracy on context-use probes",
+    PERPLEXITY: "Perplexity",
+    "kept_perplexity": "Perplexity on your text",
+    "answer_loss": "Answer loss",
+    "answer_accuracy": "Exact answers",
+}
+_NOT_SHARES = (PERPLEXITY, "kept_perplexity", "answer_loss")
+
+
+def row(table: pd.DataFrame, **where: Any) -> Any:
+    return table[(table[list(where)] == pd.Series(where)).all(axis=1)].iloc[0]
+
+
+def _value(measure: str, value: float) -> str:
+    return number(value, ".2f" if measure in _NOT_SHARES else ".1%")
+
+
+def _change(measure: str, change: Estimate) -> str:
+    if measure in _NOT_SHARES:
+        return interval(change, "+.1%" if measure.endswith(PERPLEXITY) else "+.3f")
+    return interval(Estimate(*(100 * part for part in change)), "+.1f") + " points"
+
+
+def movement(comparison: pd.DataFrame, measure: str, edit: str) -> str:
+    """Such as "falls from 41.0% to 20.5%", or "stays near" where the change's interval holds zero."""
+    before, after = (row(comparison, measure=measure, edit=name) for name in (BASELINE, edit))
+    values = f"{_value(measure, before['value'])} to {_value(measure, after['value'])}"
+    if after["change_low"] > 0 or after["change_high"] < 0:
+        return f"{'rises' if after['change'] > 0 else 'falls'} from {values}"
+    return f"shows no clear change ({values})"
+
+
+def comparison_table(caption: str, comparison: pd.DataFrame) -> Table:
+    def cell(each: Any) -> str:
+        if each["edit"] == BASELINE:
+            return interval(Estimate.read(each, "value"), ".2f" if each["measure"] in _NOT_SHARES else ".1%")
+        return f"{_value(each['measure'], each['value'])}\n{_change(each['measure'], Estimate.read(each, 'change'))}"
+
+    cells = comparison.assign(cell=comparison.apply(cell, axis=1)).pivot(
+        index="measure", columns="edit", values="cell"
+    )
+    ordered = cells.loc[comparison["measure"].unique(), comparison["edit"].unique()].fillna("not measured")
+    return Table.of(caption, ordered.rename(index=NAMES, columns={BASELINE: "original"}).reset_index())
+
+
+def comparison_chart(name: str, caption: str, comparison: pd.DataFrame) -> Chart:
+    shares = comparison[~comparison["measure"].isin(_NOT_SHARES)].replace(
+        {"measure": NAMES, "edit": {BASELINE: "original"}}
+    )
+    figure = bars(shares, "measure", "value", "share of queries", by="edit", form=".0%")
+    return Chart(name, caption, figure.update_layout(meta={"min_width": 560}))
+
+
+def top_tokens_table(caption: str, tokens: pd.DataFrame) -> Table:
+    """A column of tokens with their probabilities for each run."""
+    columns = {
+        name: [
+            f"{token!r} {probability:.1%}"
+            for token, probability in zip(own["token"], own["probability"], strict=True)
+        ]
+        for name, own in tokens.groupby("run", sort=False)
+    }
+    return Table.of(caption, pd.DataFrame(columns))
+
+
+def claims_sentence(claims: pd.DataFrame, whose: str) -> str:
+    counts = claims["verdict"].value_counts()
+    return f"Verdicts on the {whose} {len(claims)} claims: {'; '.join(f'{name}, {count}' for name, count in counts.items())}."

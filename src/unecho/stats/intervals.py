@@ -1,0 +1,88 @@
+"""95% percentile bootstrap intervals that resample whole units, such as facts, and not single cases."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+RESAMPLES = 1000
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, samples: np.ndarray) -> "Estimate":
+        """From the observed value followed by its resamples. Undefined resamples are left out."""
+        defined = samples[1:][np.isfinite(samples[1:])]
+        low, high = np.percentile(defined, [2.5, 97.5]) if len(defined) else (np.nan, np.nan)
+        return cls(float(samples[0]), float(low), float(high))
+
+    @classmethod
+    def read(cls, row: Any, name: str) -> "Estimate":
+        return cls(row[name], row[f"{name}_low"], row[f"{name}_high"])
+
+    def columns(self, name: str) -> dict[str, float]:
+        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
+
+
+def resample_counts(
+    units: int, random: np.random.Generator, resamples: int = RESAMPLES
+) -> Iterator[np.ndarray]:
+    """How often each unit is drawn: once each for the observed sample, then for each resample."""
+    yield np.ones(units)
+    for _ in range(resamples):
+        yield np.bincount(random.integers(units, size=units), minlength=units).astype(float)
+
+
+def resampled_sums(values: ArrayLike, units: ArrayLike, seed: int) -> np.ndarray:
+    """Column sums of `values`, as (1 + resamples, column). With one unit there is nothing to resample."""
+    by_unit = pd.DataFrame(np.asarray(values, dtype=float)).groupby(np.asarray(units)).sum().to_numpy()
+    resamples = RESAMPLES if len(by_unit) > 1 else 0
+    return np.array(
+        [counts @ by_unit for counts in resample_counts(len(by_unit), np.random.default_rng(seed), resamples)]
+    )
+
+
+def resampled_means(values: ArrayLike, units: ArrayLike, seed: int) -> np.ndarray:
+    sums = resampled_sums(np.column_stack([values, np.ones(len(np.asarray(units)))]), units, seed)
+    return sums[:, :-1] / sums[:, -1:]
+
+
+def mean(values: ArrayLike, units: ArrayLike, seed: int) -> Estimate:
+    return Estimate.of(resampled_means(values, units, seed)[:, 0])
+
+
+def means_by(
+    table: pd.DataFrame, by: list[str], columns: list[str], units: pd.Series, seed: int
+) -> pd.DataFrame:
+    """Each group's size, and the mean of each column with its interval."""
+    rows = []
+    for key, group in table.groupby(by, sort=False):
+        samples = resampled_means(group[columns], units[group.index], seed)
+        row = dict(zip(by, key, strict=True)) | {"count": len(group)}
+        for name, column in zip(columns, samples.T, strict=True):
+            row |= Estimate.of(column).columns(name)
+        rows.append(row)
+    return pd.DataFrame(rows)
+
+
+def facts_of(table: pd.DataFrame) -> pd.Series:
+    """The fact that each row queries."""
+    return table["relation"] + "\n" + table["subject"]
+
+
+def verdict(estimate: Estimate, above: float = -np.inf, below: float = np.inf) -> str:
+    """Whether the whole interval lies inside the claimed range, outside it, or neither."""
+    if above < estimate.low and estimate.high < below:
+        return "holds"
+    return "does not hold" if estimate.high <= above or estimate.low >= below else "inconclusive"
+
+
+def with_total(table: pd.DataFrame, column: str) -> pd.DataFrame:
+    """Every row again under the label Total, so that grouping by `column` gives an overall row too."""
+    return pd.concat([table, table.assign(**{column: "Total"})], ignore_index=True)
