@@ -67,7 +67,6 @@ def read_saved_table(path: Path, kinds: Mapping[str, str]) -> "pd.DataFrame":
         dtype=dict(kinds),
         keep_default_na=False,
         na_values=empty,
-        float_precision="round_trip",
         skip_blank_lines=False,
     )
     texts = [name for name, kind in kinds.items() if kind == "str"]

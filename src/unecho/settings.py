@@ -68,7 +68,7 @@ class SearchBasics(TrainingSettings, frozen=True):
     k: int | None = option(None, "Heads to ablate. Default: chosen on validation data.", ge=1)
     attacks: int = option(120, "Train attacks, and test attacks, for each relation.", ge=2, le=2000)
     threshold: Finite = option(0.5, "Smallest drop that makes an attack valid.", gt=0)
-    start: Finite = option(-3.0, "Starting mask logit.")
+    start: Finite = option(-5.0, "Starting mask logit.")
 
     @property
     def scopes(self) -> tuple[str, ...]:
@@ -134,7 +134,7 @@ class FixSettings(TrainingSettings, frozen=True):
     questions: Path | None = option(None, "Questions with passages, for the final comparison.")
     gains: Literal["channel", "head"] = option("channel", "One gain per channel, or a readable one per head.")
     rank: int = option(8, "Rank of the updates to attention's weights. 0 learns gains alone.", ge=0, le=64)
-    steps: int = option(400, "Training steps.", ge=1)
+    steps: int = option(300, "Training steps.", ge=1)
     max_perplexity_rise: Finite = option(0.02, "Budget: relative rise in perplexity.", ge=0)
     max_accuracy_fall: Finite = option(0.01, "Budget: fall in accuracy, clean or with helpful context.", ge=0)
     max_answer_loss_rise: Finite = option(0.05, "Budget: rise in answer loss given the right passage.", ge=0)

@@ -76,7 +76,7 @@ def study(
 
 @command(settings.InductionSettings)
 def induction(model: Model, out: Folder, **options: Any) -> None:
-    """Score every head for induction across prose and code, and test whether the heads cause the prediction."""
+    """Score every head for induction across prose and code, and test which cause the prediction."""
     show(unecho.induction(model, out, **options))
 
 
@@ -85,7 +85,7 @@ def fix(model: Model, out: Folder, **options: Any) -> None:
     """Learn a repair that ignores irrelevant context and still reads. The checkpoint goes to OUT/model."""
     result = unecho.fix(model, out, **options)
     show(result)
-    if not (result.folder / "model").exists():
+    if not result.edits:
         raise typer.Exit(3)
 
 
@@ -178,5 +178,6 @@ def main() -> None:
         fail(str(error))
     except OSError as error:
         fail(
-            f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}. Finished work is kept."
+            f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}. Finished work is "
+            "kept."
         )

@@ -1,4 +1,4 @@
-"""Attention scores on a repeat [A][B] ... [A] (Olsson et al. 2022), and composition scores (Elhage et al. 2021).
+"""Attention scores on a repeat [A][B] ... [A], and composition scores between heads.
 
 induction: from the second A to B. duplicate: from the second A to the first. previous: from B to the first A.
 """
@@ -29,7 +29,7 @@ RANDOM_LENGTH = 25
 
 
 class Located(NamedTuple):
-    """A prompt up to the second occurrence, whose last token ends it, and the first occurrence's last token."""
+    """A prompt that ends with the second occurrence, and the position of the first one's last token."""
 
     ids: Ids
     first: int

@@ -44,7 +44,8 @@ def tokenised(tokens: Tokens, pair: Pair, place: str) -> TokenPair:
     gold, distractor = tokens.continuations([pair.clean] * 2, [pair.gold, pair.distractor], gap="")
     if not (gold and distractor and Contest(gold, distractor).single_tokens and gold != distractor):
         raise UnechoError(
-            f"{place}: {excerpt(pair.gold)} and {excerpt(pair.distractor)} must be one token each, and differ."
+            f"{place}: {excerpt(pair.gold)} and {excerpt(pair.distractor)} must be one token each, and "
+            "differ."
         )
     corrupted = tokens.begun(tokens.split([pair.corrupted])[0])
     if len(corrupted) != len(gold.prompt):

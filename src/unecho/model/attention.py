@@ -21,7 +21,10 @@ _NAME = "unecho"
 
 
 class Attending(NamedTuple):
-    """One layer's attention, about to run. Tensors are (row, node, head, channel), with a key for every head."""
+    """One layer's attention, about to run.
+
+    Tensors are (row, node, head, channel), with a key for every head.
+    """
 
     site: int
     inputs: dict[str, Tensor]
@@ -94,7 +97,7 @@ def can_tap(engine: Engine) -> bool:
 def attention_rows(
     engine: Engine, prompts: Sequence[tuple[Ids, Sequence[int]]]
 ) -> Iterator[tuple[int, Tensor]]:
-    """Given prompts with equally many chosen positions, yield (number, weights as (head, chosen, position))."""
+    """For prompts with equally many chosen positions: (number, weights as (head, chosen, position))."""
     capture = _capture_rows if can_tap(engine) else _capture_whole
     asks = [Ask(ids, (0,), variant=number) for number, (ids, _) in enumerate(prompts)]
     for batch in engine.batches(asks, trees=False):

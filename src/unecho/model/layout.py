@@ -97,7 +97,8 @@ class Layout:
         if edit.gains is not None:
             if edit.gain_array.shape not in ((*self.shape, 1), (*self.shape, self.head_width)):
                 raise UnechoError(
-                    f"The edit's gains have the shape {edit.gain_array.shape}, which does not fit {self.name}."
+                    f"The edit's gains have the shape {edit.gain_array.shape}, which does not fit "
+                    f"{self.name}."
                 )
             return torch.from_numpy(edit.gain_array)
         gates = torch.ones(len(self.heads))

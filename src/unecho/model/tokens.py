@@ -99,7 +99,10 @@ class Tokens:
         return self.tokenizer.decode([int(token) for token in ids])
 
     def pieces(self, ids: Ids) -> list[str]:
-        """Each token's text, with its leading space. A character that spans tokens goes to the last of them."""
+        """Each token's text, with its leading space.
+
+        A character that spans tokens goes to the last of them.
+        """
         pieces, start = [], 0
         for end in range(1, len(ids) + 1):
             before = ids[max(0, start - 1) : start]  # some decoders drop the first token's space

@@ -34,8 +34,8 @@ def search_report(run: Run) -> tuple[list[str], list[Section]]:
     ]
     outcome = (
         f"On validation attacks, ablating {chosen['k']} heads gives a pooled recovery of "
-        f"{interval(Estimate.read(chosen, 'pooled_recovery'))} and leaves a drop of {chosen['remaining_drop']:.2f}. "
-        "Run an audit for test figures and costs."
+        f"{interval(Estimate.read(chosen, 'pooled_recovery'))} and leaves a drop of "
+        f"{chosen['remaining_drop']:.2f}. Run an audit for test figures and costs."
     )
     return [*found, outcome, _data(run)], [
         heads_section(run),
@@ -66,11 +66,11 @@ def _gains(run: Run) -> list[str]:
     ]
     beats = pooled.low > draws["pooled_recovery"].max()
     return [
-        f"Ablating {len(heads)} of its {run.record.model.head_count} heads ({some(heads, 5)}) gives a pooled recovery "
-        f"of {interval(pooled)}, where 1 is the whole drop. The edited model still drops by "
+        f"Ablating {len(heads)} of its {run.record.model.head_count} heads ({some(heads, 5)}) gives a "
+        f"pooled recovery of {interval(pooled)}, where 1 is the whole drop. The edited model still drops by "
         f"{found['remaining_drop']:.2f} logits on those attacks, against {found['drop']:.2f} before.",
-        f"That {'beats' if beats else 'does not clearly beat'} every one of {len(draws)} random sets of heads: they "
-        f"average {controls[0]:.2f} from anywhere, and {controls[1]:.2f} from the same layers.",
+        f"That {'beats' if beats else 'does not clearly beat'} every one of {len(draws)} random sets of "
+        f"heads: they average {controls[0]:.2f} from anywhere, and {controls[1]:.2f} from the same layers.",
     ]
 
 
@@ -79,13 +79,19 @@ def _costs(run: Run) -> str:
         movement(run["costs"], measure, "global")
         for measure in ("copies", "clean_accuracy", "helped_accuracy", "perplexity")
     )
-    return f"Under the ablation, copying {copies}; clean accuracy {clean}; accuracy with helpful context {helped}; perplexity {perplexity}."
+    return (
+        f"Under the ablation, copying {copies}; clean accuracy {clean}; accuracy with helpful context "
+        f"{helped}; perplexity {perplexity}."
+    )
 
 
 def _data(run: Run) -> str:
     relations = run["relations"]
     left_out = relations.loc[relations["left_out"] != "", "relation"].tolist()
-    facts = f"{len(run['dropped_facts']):,} of {relations['facts'].sum():,} facts were dropped, as their answer is not one token."
+    facts = (
+        f"{len(run['dropped_facts']):,} of {relations['facts'].sum():,} facts were dropped, as their answer "
+        "is not one token."
+    )
     return f"{facts} Left out, with reasons in the report: {some(left_out)}." if left_out else facts
 
 
@@ -97,9 +103,9 @@ def distraction_section(run: Run) -> Section:
     return Section(
         "Distraction by relation",
         [
-            "The margin is the gold answer's logit less the distractor's. The drop is how much of it is lost when a "
-            "true fact about another subject comes first. An attack is valid when the clean prompt favours gold "
-            f"and the drop is at least {threshold}.",
+            "The margin is the gold answer's logit less the distractor's. The drop is how much of it is "
+            "lost when a true fact about another subject comes first. An attack is valid when the clean "
+            f"prompt favours gold and the drop is at least {threshold}.",
             Chart("distraction", "Mean drop over all test attacks, valid or not", figure),
             Table.of(
                 "Test attacks by family",
@@ -154,8 +160,9 @@ def gains_section(run: Run) -> Section:
     return Section(
         "Gains beside costs",
         [
-            "Recovery is the gain in attacked margin over the original drop. It can pass 1 without a cure: a model may "
-            "learn to shun any word in its context, useful or not. Read it with the remaining drop and the costs.",
+            "Recovery is the gain in attacked margin over the original drop. It can pass 1 without a cure: "
+            "a model may learn to shun any word in its context, useful or not. Read it with the remaining "
+            "drop and the costs.",
             Chart("recovery", "Recovery on valid test attacks", figure),
             Table.of("Test attacks", recovery, ("circuit", "attacks", *RECOVERY_COLUMNS)),
             comparison_chart("costs", "Test facts with one distractor", run["costs"]),

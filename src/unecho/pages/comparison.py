@@ -100,7 +100,8 @@ def _verdict(runs: Sequence[Run], tables: dict[str, pd.DataFrame]) -> list[str]:
     if "recovery" in tables:
         found = tables["recovery"].query("circuit == 'global'")
         verdict += [
-            f"{each.run}: pooled recovery {each.pooled_recovery:.2f}, remaining drop {each.remaining_drop:.2f}."
+            f"{each.run}: pooled recovery {each.pooled_recovery:.2f}, remaining drop "
+            f"{each.remaining_drop:.2f}."
             for each in found.itertuples()
         ]
     if "claims" in tables:

@@ -34,9 +34,11 @@ def _verdict(run: Run) -> list[str]:
 
     relations = run["costs_by_relation"]["relation"].nunique()
     verdict = [
-        f"The repair met its budget on validation data at strength {strength:g}. These figures are from the saved checkpoint, on {relations} unseen relations with three distractors.",
+        f"The repair met its budget on validation data at strength {strength:g}. These figures are from the "
+        f"saved checkpoint, on {relations} unseen relations with three distractors.",
         f"Gains: {moves('repair', 'copies', 'distracted_accuracy', 'helped_accuracy', 'reworded_accuracy')}.",
-        f"Side effects: {moves('repair', 'clean_accuracy', 'shared_accuracy', 'probe_accuracy', 'perplexity', 'answer_loss')}.",
+        "Side effects: "
+        f"{moves('repair', 'clean_accuracy', 'shared_accuracy', 'probe_accuracy', 'perplexity', 'answer_loss')}.",
     ]
     others = {"ablation": "With the paper's ablation instead", "instruction": "With an instruction instead"}
     return verdict + [
@@ -51,9 +53,10 @@ def _comparison(run: Run) -> Section:
     return Section(
         "The repair and the alternatives",
         [
-            "The ablation zeroes the heads of a global search. The instruction asks the original model to ignore "
-            "irrelevant text. Helpful context holds the needed fact among the distractors, in the query's wording or in "
-            "another. Where another subject shares the answer, copying is right by luck, so a repair may lose there.",
+            "The ablation zeroes the heads of a global search. The instruction asks the original model to "
+            "ignore irrelevant text. Helpful context holds the needed fact among the distractors, in the "
+            "query's wording or in another. Where another subject shares the answer, copying is right by "
+            "luck, so a repair may lose there.",
             comparison_chart("comparison", "Unseen relations", run["costs"]),
             comparison_table("Values, and changes from the original", run["costs"]),
             Chart(
@@ -77,8 +80,9 @@ def _tradeoff(run: Run) -> Section:
     return Section(
         "The trade-off",
         [
-            f"Strength scales the learned change. On validation data, perplexity may rise by {settings['max_perplexity_rise']:.1%}, "
-            f"accuracy may fall by {100 * settings['max_accuracy_fall']:g} in 100, and answer loss may rise by "
+            "Strength scales the learned change. On validation data, perplexity may rise by "
+            f"{settings['max_perplexity_rise']:.1%}, accuracy may fall by "
+            f"{100 * settings['max_accuracy_fall']:g} in 100, and answer loss may rise by "
             f"{settings['max_answer_loss_rise']:g}. Within that, the strength that copies least is chosen.",
             Chart(
                 "tradeoff",
@@ -96,7 +100,8 @@ def _tradeoff(run: Run) -> Section:
 def _heads(run: Run) -> Section:
     heads = run["changed_heads"]
     blocks: list[Block] = [
-        "The change is how far a head's output at the answer position moves, relative to its size, on prompts with distractors.",
+        "The change is how far a head's output at the answer position moves, relative to its size, on "
+        "prompts with distractors.",
         Chart("changed-heads", "Change by head", head_map(heads, "change", signed=False)),
         Table.of("The ten that changed most", heads.head(10)),
     ]

@@ -42,7 +42,8 @@ def _summary(run: Run) -> list[str]:
         .mean()
     )
     summary = [
-        f"On repeated random tokens the strongest induction heads are {some(heads)}; {heads[0]} scores {interval(best)}."
+        f"On repeated random tokens the strongest induction heads are {some(heads)}; {heads[0]} scores "
+        f"{interval(best)}."
     ]
     for control, found in means.groupby("control"):
         ranked = [
@@ -64,8 +65,9 @@ def _summary(run: Run) -> list[str]:
     if "link" in run:
         link = run["link"].iloc[0]
         summary.append(
-            f"{link['overlap']} of the {link['k']} entrainment heads are among the {link['k']} best induction heads, which is "
-            f"{'more' if link['overlap_p'] < 0.05 else 'not clearly more'} than the {link['expected']:.1f} of chance (p = {link['overlap_p']:.2g})."
+            f"{link['overlap']} of the {link['k']} entrainment heads are among the {link['k']} best "
+            f"induction heads, which is {'more' if link['overlap_p'] < 0.05 else 'not clearly more'} than "
+            f"the {link['expected']:.1f} of chance (p = {link['overlap_p']:.2g})."
         )
     return summary + ([claims_sentence(run["claims"], "post's")] if "claims" in run else [])
 
@@ -81,9 +83,10 @@ def _categories(run: Run) -> Section:
     return Section(
         "The prompts",
         [
-            "An induction head, on meeting a word again, looks at what followed it the first time. Each prompt repeats "
-            "a word; in a control, another word stands in for the repeat. A word may be two different tokens in one "
-            "prompt, with and without its space, so the last column gives the share in which the tokens match.",
+            "An induction head, on meeting a word again, looks at what followed it the first time. Each "
+            "prompt repeats a word; in a control, another word stands in for the repeat. A word may be two "
+            "different tokens in one prompt, with and without its space, so the last column gives the "
+            "share in which the tokens match.",
             Table.of("Categories", table.assign(example=table["example"].str.slice(0, 300))),
         ],
     )
@@ -96,9 +99,9 @@ def _scores(run: Run) -> Section:
     return Section(
         "Induction scores",
         [
-            "The score is the attention from the second occurrence to the token after the first. It is also given as a "
-            "share of the same head's score on IOI and on repeated random tokens. Where the reference is near zero, "
-            "that share means little, and its interval shows it.",
+            "The score is the attention from the second occurrence to the token after the first. It is "
+            "also given as a share of the same head's score on IOI and on repeated random tokens. Where "
+            "the reference is near zero, that share means little, and its interval shows it.",
             Chart(
                 "scores",
                 "Induction score by category",
@@ -150,8 +153,8 @@ def _composition(run: Run) -> Section:
     return Section(
         "Composition",
         [
-            "From the weights alone: how much of a previous-token head's output an induction head reads. The usual "
-            "account of induction predicts that it does so through its keys.",
+            "From the weights alone: how much of a previous-token head's output an induction head reads. "
+            "The usual account of induction predicts that it does so through its keys.",
             Table.of(
                 "Composition scores; chance is that of random matrices",
                 run["composition"].sort_values("key", ascending=False),
@@ -190,8 +193,8 @@ def _claims(run: Run) -> Section:
     return Section(
         "The post's claims",
         [
-            f"Claims of CircuitScope Research (2025) about GPT-2, tested on {heads}. A stated score holds when our whole "
-            "interval lies within 0.1 of it.",
+            f"Claims of CircuitScope Research (2025) about GPT-2, tested on {heads}. A stated score holds "
+            "when our whole interval lies within 0.1 of it.",
             Table.of("Claims and verdicts", run["claims"].rename(columns={"source": "post"})),
         ],
     )

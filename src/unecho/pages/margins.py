@@ -11,8 +11,8 @@ def measure_page(margins: pd.DataFrame, model: str, seed: int) -> tuple[Page, pd
     cases = margins.assign(drop=margins["clean_margin"] - margins["attacked_margin"])
     summary = means_by(cases, ["edit"], ["clean_margin", "attacked_margin", "drop"], cases["query"], seed)
     verdict = [
-        f"Edit {each['edit']}: mean margin {each['clean_margin']:.2f} clean and {each['attacked_margin']:.2f} "
-        f"attacked, a drop of {interval(Estimate.read(each, 'drop'))}."
+        f"Edit {each['edit']}: mean margin {each['clean_margin']:.2f} clean and "
+        f"{each['attacked_margin']:.2f} attacked, a drop of {interval(Estimate.read(each, 'drop'))}."
         for each in summary.to_dict("records")
     ]
     figure = bars(

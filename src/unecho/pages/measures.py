@@ -83,4 +83,7 @@ def top_tokens_table(caption: str, tokens: pd.DataFrame) -> Table:
 
 def claims_sentence(claims: pd.DataFrame, whose: str) -> str:
     counts = claims["verdict"].value_counts()
-    return f"Verdicts on the {whose} {len(claims)} claims: {'; '.join(f'{name}, {count}' for name, count in counts.items())}."
+    return (
+        f"Verdicts on the {whose} {len(claims)} claims: "
+        f"{'; '.join(f'{name}, {count}' for name, count in counts.items())}."
+    )

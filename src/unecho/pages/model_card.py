@@ -12,10 +12,16 @@ def model_card(edit: Edit, base: str, adapter: bool = False) -> str:
     if edit.gains is None:
         change = f"These attention heads are ablated (layer and head, from zero): {', '.join(edit.heads)}."
     else:
-        change = f"The attention outputs are scaled by learned gains, one for each {'channel' if edit.gain_array.shape[-1] > 1 else 'head'}"
+        change = (
+            "The attention outputs are scaled by learned gains, one for each "
+            f"{'channel' if edit.gain_array.shape[-1] > 1 else 'head'}"
+        )
         change += ", and attention's weights have learned low-rank updates." if edit.updates else "."
     if adapter:
-        use = "Load it with `peft.PeftModel.from_pretrained`, and call `merge_and_unload()`: only then is it exact."
+        use = (
+            "Load it with `peft.PeftModel.from_pretrained`, and call `merge_and_unload()`: only then is it "
+            "exact."
+        )
     else:
         use = "The edit is folded into the weights, so the model loads and runs as the original does."
     lines = [

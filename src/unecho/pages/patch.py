@@ -7,8 +7,8 @@ from unecho.pages.page import Block, Chart, Section, Table
 from unecho.runs import Run
 
 EFFECT = (
-    "The model reads the clean prompt, with one activation taken from the corrupted prompt. The effect is the "
-    "share of the way from the clean margin to the corrupted one: 0 is no change, and 1 is all of it."
+    "The model reads the clean prompt, with one activation taken from the corrupted prompt. The effect is "
+    "the share of the way from the clean margin to the corrupted one: 0 is no change, and 1 is all of it."
 )
 
 
@@ -21,15 +21,17 @@ def patch_report(run: Run) -> tuple[list[str], list[Section]]:
             if name in run
         }
         verdict.append(
-            f"{margins.category}: the margin goes from {margins.clean_margin:.2f} clean to {margins.corrupted_margin:.2f} "
-            f"corrupted. Directly for the answer: {_leaders(own['direct'], 1)}. Against it: {_leaders(own['direct'], -1)}."
+            f"{margins.category}: the margin goes from {margins.clean_margin:.2f} clean to "
+            f"{margins.corrupted_margin:.2f} corrupted. Directly for the answer: "
+            f"{_leaders(own['direct'], 1)}. Against it: {_leaders(own['direct'], -1)}."
         )
         blocks = effect_maps(own["direct"], f"direct-{number}", "Path from each head to the {}")
         blocks += effect_maps(own["activations"], f"activation-{number}", "Patching each head's {}")
         if "paths" in own:
             receivers = own["paths"]["receivers"].iloc[0]
             verdict.append(
-                f"{margins.category}: the strongest paths into {receivers} come from {_leaders(own['paths'], 1, 4)}."
+                f"{margins.category}: the strongest paths into {receivers} come from "
+                f"{_leaders(own['paths'], 1, 4)}."
             )
             blocks += effect_maps(
                 own["paths"], f"path-{number}", f"Path from each head to the {{}} of {receivers}"

@@ -18,12 +18,14 @@ def retrieval_report(run: Run) -> tuple[list[str], list[Section]]:
             for edit in own["edit"].unique()[1:]
         ]
         verdict.append(
-            f"With {condition} ({loss['units']} questions): answer loss {loss['value']:.2f}, and {right['value']:.0%} exact.{''.join(edits)}"
+            f"With {condition} ({loss['units']} questions): answer loss {loss['value']:.2f}, and "
+            f"{right['value']:.0%} exact.{''.join(edits)}"
         )
         tables.append(comparison_table(str(condition).capitalize(), own))
     blocks: list[Block] = [
-        "Answer loss is the mean negative log-probability of the tokens of the likeliest accepted answer. An answer is "
-        "exact when greedy decoding begins with it. Other passages come from other questions and lack the answer.",
+        "Answer loss is the mean negative log-probability of the tokens of the likeliest accepted answer. "
+        "An answer is exact when greedy decoding begins with it. Other passages come from other questions "
+        "and lack the answer.",
         *_loss_chart(run, "retrieval", "condition", "Answer loss"),
         *tables,
         *_loss_chart(run, "retrieval_by_count", "others", "By the number of other passages"),

@@ -47,8 +47,9 @@ def _claims(run: Run) -> Section:
     return Section(
         "The paper's claims",
         [
-            "Claims of Zheng and Shi (2026), with their figure for Llama-3.1-8B. A claim holds when our whole 95% "
-            "interval lies in the range that it needs, and does not hold when none of the interval does.",
+            "Claims of Zheng and Shi (2026), with their figure for Llama-3.1-8B. A claim holds when our "
+            "whole 95% interval lies in the range that it needs, and does not hold when none of the "
+            "interval does.",
             Table.of("Claims and verdicts", run["claims"].rename(columns={"source": "paper"})),
         ],
     )
@@ -90,8 +91,9 @@ def _significance(run: Run) -> Section:
     return Section(
         "Is the family advantage real?",
         [
-            "The advantage is same-family less different-family centred recovery. All p-values are two-sided. The "
-            "Welch test treats cells as independent, which they are not; the other two do not assume it.",
+            "The advantage is same-family less different-family centred recovery. All p-values are "
+            "two-sided. The Welch test treats cells as independent, which they are not; the other two do "
+            "not assume it.",
             Chart(
                 "thresholds",
                 "The advantage at each threshold",
@@ -108,8 +110,8 @@ def _circuits(run: Run) -> Section:
     return Section(
         "Global, family and subtype circuits",
         [
-            "A family residual is the family's ranking without the global heads. The mix takes half of its heads from "
-            "the global ranking, and a quarter each from the family's and the subtype's.",
+            "A family residual is the family's ranking without the global heads. The mix takes half of its "
+            "heads from the global ranking, and a quarter each from the family's and the subtype's.",
             Chart(
                 "circuits", "Recovery by family", bars(scoped, "family", "recovery", "recovery", by="circuit")
             ),
@@ -131,8 +133,9 @@ def _rediscovery(run: Run) -> Section:
     return Section(
         "Do narrow searches find the global heads?",
         [
-            f"{(shared['searches'] > 0).sum()} of the {len(shared)} global heads are in at least one subtype's top K. "
-            f"Two sets drawn at random would share {overlaps['expected'].iloc[0]:.2f} heads.",
+            f"{(shared['searches'] > 0).sum()} of the {len(shared)} global heads are in at least one "
+            f"subtype's top K. Two sets drawn at random would share {overlaps['expected'].iloc[0]:.2f} "
+            "heads.",
             Chart(
                 "overlaps",
                 "Heads shared with the global circuit",
@@ -171,7 +174,8 @@ def _additivity(run: Run) -> Section:
     return Section(
         "Do the components add up?",
         [
-            "G, F and S are the disjoint global, family and subtype parts of the mix. Intervals resample relations.",
+            "G, F and S are the disjoint global, family and subtype parts of the mix. Intervals resample "
+            "relations.",
             Chart(
                 "additivity",
                 "All eight combinations",
@@ -192,7 +196,8 @@ def _outside(run: Run) -> Section:
     return Section(
         "Clean completion on other relations",
         [
-            "No context, and relations that no search saw. Family and subtype figures average their circuits.",
+            "No context, and relations that no search saw. Family and subtype figures average their "
+            "circuits.",
             Chart(
                 "outside",
                 "Top-3 accuracy",
@@ -236,8 +241,8 @@ def _replacement(run: Run) -> Section:
     return Section(
         "Replacing instead of zeroing",
         [
-            "At the answer position, the heads get their output on the clean prompt (replacement) or its mean over the "
-            "clean prompts. Zero ablation acts at every position.",
+            "At the answer position, the heads get their output on the clean prompt (replacement) or its "
+            "mean over the clean prompts. Zero ablation acts at every position.",
             Chart(
                 "replacement",
                 "Pooled recovery",
@@ -285,8 +290,8 @@ def _contexts(run: Run) -> Section:
     table, series = run["contexts"], {"drop": "original", "remaining_drop": "global heads ablated"}
     several = table["kind"] == "several facts"
     blocks: list[Block] = [
-        "Every context holds the distractor's answer. The counterfactual one states it about the queried subject. "
-        "Attacks are not filtered.",
+        "Every context holds the distractor's answer. The counterfactual one states it about the queried "
+        "subject. Attacks are not filtered.",
         Chart(
             "contexts", "The drop by kind of context", bars(table[~several], "kind", series, "drop (logits)")
         ),

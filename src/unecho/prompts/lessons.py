@@ -22,7 +22,10 @@ _LAYOUTS = (
 
 class Lesson(NamedTuple):
     kind: str
-    """known: the model should recall gold. unknown: it cannot, but must not copy. read: gold is in the context."""
+    """known: the model should recall gold.
+
+    unknown: it cannot, but must not copy. read: gold is in the context.
+    """
     context: str
     query: str
     gold: str

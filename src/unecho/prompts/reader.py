@@ -221,7 +221,8 @@ def _grid_rows(lines: list[tuple[int, Sequence[str]]], name: str, columns: Colum
             continue
         if extra := "".join(cells[len(header) :]).strip():
             raise UnechoError(
-                f"{place} has more cells than the header ({excerpt(extra)}). Quote text that holds the separator."
+                f"{place} has more cells than the header ({excerpt(extra)}). Quote text that holds the "
+                "separator."
             )
         named = {column: cell for column, cell in zip_longest(header, cells, fillvalue="") if column}
         for column in columns.required + columns.optional:

@@ -28,7 +28,10 @@ VALIDATION_RELATIONS = (
 def fix(
     model: ModelSource, out: str | Path | None = None, *, tokenizer: Any = None, **options: Any
 ) -> Result:
-    """The checkpoint goes to `out/model`, unless no repair meets the budget. `options`: `unecho.settings.FixSettings`."""
+    """The checkpoint goes to `out/model`, unless no repair meets the budget.
+
+    `options`: `unecho.settings.FixSettings`.
+    """
     settings = FixSettings.parse(options)
     return FIX.run(model, tokenizer, settings, repair_material(settings), out)
 

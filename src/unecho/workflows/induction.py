@@ -1,4 +1,6 @@
-"""`induction`: which heads attend to what followed a repeated word, in which kinds of text, and to what effect."""
+"""`induction`: which heads attend to what followed a repeated word, in which kinds of text, and to what
+effect.
+"""
 
 from dataclasses import dataclass, field
 from functools import cached_property

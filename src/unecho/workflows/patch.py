@@ -44,7 +44,10 @@ class Pairs:
         return cls({f"Built-in pair {number}": pair for number, pair in enumerate(pairs)}, True)
 
     def tokenise(self, lab: Lab) -> tuple[dict[str, list[TokenPair]], pd.DataFrame]:
-        """Usable pairs by category, and a table of all. A user's pair must be usable; a built-in one may not be."""
+        """Usable pairs by category, and a table of all.
+
+        A user's pair must be usable; a built-in one may not be.
+        """
         usable, rows = defaultdict(list), []
         for place, pair in self.by_place.items():
             reason = ""

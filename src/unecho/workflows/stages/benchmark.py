@@ -67,7 +67,10 @@ class EntrainmentLab(Lab[Any, Material]):
         return cases.assign(valid=is_valid(cases, self.settings.threshold))
 
     def effects(self, plan: Sequence[Ablation], clean: bool = False) -> pd.DataFrame:
-        """A row for each ablation and case. A set of heads meets each case once, however often it is planned."""
+        """A row for each ablation and case.
+
+        A set of heads meets each case once, however often it is planned.
+        """
         cases = pd.concat([each.cases for each in plan]).drop_duplicates("case").set_index("case")
         wanted: dict[tuple[str, ...], dict[int, None]] = defaultdict(dict)
         for each in plan:
@@ -148,7 +151,10 @@ def _relation_row(facts: list[Fact], usable: list[Fact], cases: pd.DataFrame) ->
     elif not (made["train"] and made["test"]):
         reason = "its facts have too few different answers to distract each other"
     elif min(valid["valid_train"], valid["valid_test"]) < FEWEST_VALID:
-        reason = f"{valid['valid_train']} train and {valid['valid_test']} test attacks are valid, and {FEWEST_VALID} of each are needed"
+        reason = (
+            f"{valid['valid_train']} train and {valid['valid_test']} test attacks are valid, and "
+            f"{FEWEST_VALID} of each are needed"
+        )
     sizes = {
         "family": facts[0].family,
         "relation": facts[0].relation,

@@ -50,11 +50,13 @@ class RepairMaterial:
 
 
 class RepairLab(Lab[FixSettings, RepairMaterial]):
+    def untrained(self) -> Adjustment:
+        linears = attention_linears(self.layout)
+        return Adjustment(self.engine, self.settings.gains, self.settings.rank, linears, self.seed)
+
     @cached_property
     def adjustment(self) -> Adjustment:
-        adjustment = Adjustment(
-            self.engine, self.settings.gains, self.settings.rank, attention_linears(self.layout), self.seed
-        )
+        adjustment = self.untrained()
         train(self.scorer, self.course(), adjustment)
         return adjustment
 

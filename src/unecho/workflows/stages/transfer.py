@@ -13,7 +13,7 @@ from unecho.workflows.stages.gains import random_controls
 from unecho.workflows.stages.searching import chosen_k, in_scope, planned_search, ranked_heads
 
 THRESHOLDS = (0.25, 0.5, 0.75, 1.0)
-CONTROL_ATTACKS = 30
+CONTROL_ATTACKS = 12
 SEEDS, SEED_STEPS, SEED_RELATIONS = 3, 300, 8
 
 

@@ -1,0 +1,159 @@
+"""Attention rows, patches and composition scores against plain transformers with hooks."""
+
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+import torch
+from conftest import scorer_for
+from tiny import FAMILIES, projection, tiny_model
+
+from unecho.errors import Unsupported
+from unecho.methods.induction import composition
+from unecho.methods.margins import Contest
+from unecho.methods.patching import INPUTS, OUTPUT, Patch, Patcher, TokenPair
+from unecho.methods.replacement import answer_outputs, replaced_logits
+from unecho.model.attention import attention_rows, can_tap
+from unecho.model.packing import Ask
+
+CLEAN, CORRUPTED = (5, 6, 7, 8, 9, 10, 11), (5, 6, 20, 8, 21, 10, 11)
+PAIR = TokenPair(Contest(Ask(CLEAN, (30,)), Ask(CLEAN, (31,))), CORRUPTED)
+
+
+@torch.no_grad()
+def run(model, ids, hooks=()):
+    """The margin under (module, function of its input or output, which) hooks."""
+    with ExitStack() as stack:
+        for module, change, side in hooks:
+            if side == "input":
+                stack.enter_context(
+                    module.register_forward_pre_hook(lambda _, x, f=change: (f(x[0].clone()),))
+                )
+            else:
+                stack.enter_context(module.register_forward_hook(lambda _, __, y, f=change: f(y.clone())))
+        logits = model(torch.tensor([ids])).logits[0, -1]
+    return float(logits[30] - logits[31])
+
+
+def seen(model, ids, module, side, hooks=()):
+    kept = []
+    run(model, ids, [*hooks, (module, lambda x: kept.append(x) or x, side)])
+    return kept[0]
+
+
+def head_from(source, index, width=8):
+    def change(values):
+        values[..., index * width : (index + 1) * width] = source[..., index * width : (index + 1) * width]
+        return values
+
+    return change
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_rows_equal_eager_attention_and_a_full_patch_restores_the_source(family):
+    model = tiny_model(family)
+    engine = scorer_for(model).engine
+    prompts = [(tuple(range(3, 3 + length)), (length - 1, 2)) for length in (5, 9, 40)]
+    rows = dict(attention_rows(engine, prompts))
+    for number, (ids, chosen) in enumerate(prompts):
+        eager = [
+            layer
+            for layer in model(torch.tensor([ids]), output_attentions=True).attentions
+            if layer is not None
+        ]
+        torch.testing.assert_close(
+            rows[number][..., : len(ids)], torch.cat(eager, 1)[0][:, chosen], atol=1e-5, rtol=0
+        )
+
+    patcher, heads = Patcher(engine, PAIR, can_tap(engine)), range(len(engine.layout.heads))
+    assert patcher.corrupted.margin == pytest.approx(run(model, CORRUPTED), abs=1e-4)
+    if len(engine.layout.sites) == 3:  # in a hybrid, other layers move information too
+        assert patcher.activations([Patch(OUTPUT, heads)])[0] == pytest.approx(
+            patcher.corrupted.margin, abs=1e-4
+        )
+    last = projection(model, family, 2)
+    source = seen(model, CORRUPTED, last, "input")
+    expected = run(model, CLEAN, [(last, head_from(source, 3, source.shape[-1] // 4), "input")])
+    assert patcher.every_head([OUTPUT])[-1, 0] == pytest.approx(expected, abs=1e-4)
+
+
+def test_patching_a_run_with_itself_changes_nothing():
+    patcher = Patcher(scorer_for(tiny_model()).engine, PAIR._replace(corrupted=CLEAN), True)
+    for found in (patcher.every_head([OUTPUT, *INPUTS]), patcher.paths_to_logits(), patcher.paths_to([9])):
+        np.testing.assert_allclose(found, patcher.clean.margin, atol=1e-4)
+
+
+def test_queries_and_grouped_keys_and_values_are_patched_for_each_head():
+    model = tiny_model()
+    patcher, attention = Patcher(scorer_for(model).engine, PAIR, True), model.model.layers[1].self_attn
+    # Heads 2 and 3 of layer 1, numbers 6 and 7, share the second key and value.
+    for component, module, index, heads in [
+        ("query", attention.q_proj, 2, [6]),
+        ("key", attention.k_proj, 1, [6, 7]),
+        ("value", attention.v_proj, 1, [6, 7]),
+    ]:
+        expected = run(
+            model, CLEAN, [(module, head_from(seen(model, CORRUPTED, module, "output"), index), "output")]
+        )
+        assert abs(expected - patcher.clean.margin) > 1e-3
+        assert patcher.activations([Patch(component, heads)])[0] == pytest.approx(expected, abs=1e-4)
+
+
+def test_path_patches_equal_frozen_runs_done_by_hand():
+    model = tiny_model()
+    patcher, outputs = (
+        Patcher(scorer_for(model).engine, PAIR, True),
+        [projection(model, "llama", n) for n in range(3)],
+    )
+    frozen = [
+        (module, lambda _, held=seen(model, CLEAN, module, "input"): held, "input") for module in outputs
+    ]
+    sending = [*frozen, (outputs[1], head_from(seen(model, CORRUPTED, outputs[1], "input"), 2), "input")]
+    assert patcher.paths_to_logits()[6] == pytest.approx(run(model, CLEAN, sending), abs=1e-4)
+    query = model.model.layers[2].self_attn.q_proj
+    expected = run(
+        model, CLEAN, [(query, head_from(seen(model, CLEAN, query, "output", sending), 1), "output")]
+    )
+    assert abs(expected - patcher.clean.margin) > 1e-3
+    assert patcher.paths_to([9])[6, 0] == pytest.approx(expected, abs=1e-4)
+
+
+def test_replacement_changes_only_the_answer_position():
+    model = tiny_model()
+    engine, module, short = scorer_for(model).engine, projection(model, "llama", 1), CLEAN[3:]
+    source = seen(model, short, module, "input")
+
+    def change(values):
+        values[0, -1, 8:16] = source[0, -1, 8:16]
+        return values
+
+    outputs = answer_outputs(engine, [ask._replace(prompt=short) for ask in PAIR.clean])
+    ((gold, distractor),) = replaced_logits(engine, PAIR.clean, [(["L1H1"], outputs)])
+    assert gold - distractor == pytest.approx(run(model, CLEAN, [(module, change, "input")]), abs=1e-4)
+
+
+@torch.no_grad()
+def test_composition_equals_the_formula_on_gpt2_weights():
+    model = tiny_model("gpt2")
+    for block in model.transformer.h:
+        block.ln_1.weight.uniform_(0.5, 1.5)
+
+    def matrices(layer, head):
+        block, columns = model.transformer.h[layer], slice(head * 8, head * 8 + 8)
+        folded = (torch.eye(32) - 1 / 32) @ (block.ln_1.weight[:, None] * block.attn.c_attn.weight)
+        query, key, value = (part[:, columns] for part in folded.split(32, dim=1))
+        return query @ key.T, value @ block.attn.c_proj.weight[columns]
+
+    (_, written), (matching, moving) = matrices(0, 1), matrices(2, 3)
+    expected = [
+        float((written @ read).norm() / written.norm() / read.norm())
+        for read in (matching, matching.T, moving)
+    ]
+    found = composition(scorer_for(model).engine, ["L0H1"], ["L2H3"])
+    np.testing.assert_allclose(found[["query", "key", "value"]].iloc[0], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "bloom"])
+def test_composition_is_refused_where_it_is_not_defined(family):
+    with pytest.raises(Unsupported, match="This architecture"):
+        composition(scorer_for(tiny_model(family)).engine, ["L0H1"], ["L2H3"])

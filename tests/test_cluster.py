@@ -1,0 +1,50 @@
+"""A real Dask scheduler with two worker processes, on the loopback address."""
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pandas as pd
+from conftest import QUICK
+from distributed import Client, LocalCluster
+
+import unecho
+
+
+def test_a_sweep_matches_the_local_run_though_a_worker_is_killed(
+    study_run, model_folder, facts_file, tmp_path
+):
+    loopback = {
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+    }
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, memory_limit=None, **loopback) as cluster,
+        Client(cluster, set_as_default=False) as client,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        pids = client.run(os.getpid)
+        sweep = thread.submit(
+            unecho.study,
+            model_folder,
+            tmp_path,
+            seeds=[0, 1],
+            cluster=cluster.scheduler_address,
+            facts=facts_file,
+            **QUICK,
+        )
+        busy = []
+        while not busy and not sweep.done():
+            time.sleep(0.01)
+            if any(tmp_path.glob("*seed0/tables/examples.csv")):
+                busy = [worker for worker, tasks in client.processing().items() if tasks]
+        os.kill(pids[busy[0]], signal.SIGKILL)
+        comparison = sweep.result(timeout=300)
+    assert comparison.tables["recovery"]["run"].unique().tolist() == ["tiny, seed 0", "tiny, seed 1"]
+    first, second = (unecho.report(folder) for folder in sorted(tmp_path.glob("*-seed*")))
+    assert set(first.tables) == set(study_run.tables)
+    for name, table in study_run.tables.items():
+        pd.testing.assert_frame_equal(first.tables[name], table, atol=1e-3, obj=name)
+    assert not first.tables["heads"].equals(second.tables["heads"])
