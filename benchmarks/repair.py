@@ -1,6 +1,6 @@
 """A finished repair on outside data, beside a LoRA fine-tune with the same data, loss and training time.
 
-python benchmarks/repair.py FIX_FOLDER LRE_FOLDER QUESTIONS_FILE
+python benchmarks/repair.py FIX_FOLDER LRE_FOLDER QUESTIONS_FILE [--gains-alone]
 """
 
 import sys
@@ -60,14 +60,21 @@ def lora(lab):
     return signed(lab.describe(), **adjustment.content(1.0))
 
 
-def main(folder, lre, questions):
+def gains_alone(lab):
+    adjustment = Adjustment(lab.engine, "channel", 0, [], lab.seed)
+    train(lab.scorer, lab.course(), adjustment)
+    return signed(lab.describe(), **adjustment.content(1.0))
+
+
+def main(folder, lre, questions, with_gains):
     run = Run.open(folder)
     settings = FixSettings(**run.record.settings, dtype=run.record.model.dtype, quiet=True)
     lab = RepairLab.open(run.record.model.name, None, settings, repair_material(settings))
     held_out = [fact for fact in read_facts(lre) if fact.relation not in DEVELOPMENT + LIKE_BUILT_IN]
     planned = trials(single_token_facts(lab.tokens, held_out), QUERIES_PER_RELATION, seed=0)
     asked = read_questions(questions)[DEVELOPMENT_QUESTIONS:][:TEST_QUESTIONS]
-    parts = [side_by_side(lab, planned, asked, {BASELINE: NO_EDIT, "LoRA": lora(lab)})]
+    edits = {BASELINE: NO_EDIT, "LoRA": lora(lab)} | ({"gains alone": gains_alone(lab)} if with_gains else {})
+    parts = [side_by_side(lab, planned, asked, edits)]
     parts.append(
         side_by_side(
             RepairLab.open(folder / "model", None, settings, None), planned, asked, {"repair": NO_EDIT}
@@ -84,4 +91,4 @@ def main(folder, lre, questions):
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(*map(Path, sys.argv[1:4]), with_gains="--gains-alone" in sys.argv)

@@ -105,9 +105,8 @@ def test_path_patches_equal_frozen_runs_done_by_hand():
         Patcher(scorer_for(model).engine, PAIR, True),
         [projection(model, "llama", n) for n in range(3)],
     )
-    frozen = [
-        (module, lambda _, held=seen(model, CLEAN, module, "input"): held, "input") for module in outputs
-    ]
+    held = {module: seen(model, CLEAN, module, "input") for module in outputs}
+    frozen = [(module, lambda _, x=values: x, "input") for module, values in held.items()]
     sending = [*frozen, (outputs[1], head_from(seen(model, CORRUPTED, outputs[1], "input"), 2), "input")]
     assert patcher.paths_to_logits()[6] == pytest.approx(run(model, CLEAN, sending), abs=1e-4)
     query = model.model.layers[2].self_attn.q_proj

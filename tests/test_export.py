@@ -23,7 +23,8 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 sys.modules["unecho"] = None
 root, ids = pathlib.Path(sys.argv[1]), torch.tensor([[5, 6, 7, 8, 9]])
-models = {path.name: AutoModelForCausalLM.from_pretrained(path, attn_implementation="eager") for path in root.iterdir()}
+load = AutoModelForCausalLM.from_pretrained
+models = {path.name: load(path, attn_implementation="eager") for path in root.iterdir()}
 save_file({name: model(ids).logits.detach() for name, model in models.items()}, root / "logits")
 """
 

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import torch
 from conftest import HOSTILE, LOOSE_FIX, QUICK, write_csv
-from tiny import plain_log_probability, plain_margin, with_heads_scaled
+from tiny import echoing_model, plain_log_probability, plain_margin, with_heads_scaled
 from transformers import AutoModelForCausalLM
 
 import unecho
@@ -174,8 +174,9 @@ def test_pairs_of_unequal_length_are_refused_by_name(model_folder, tmp_path):
         unecho.patch(model_folder, pairs=pairs, quiet=True)
 
 
-def test_explain_names_the_planted_heads(echo_folder):
-    result = unecho.explain(echo_folder, "Tokyo Tokyo Tokyo Tokyo", "The capital is", "L1H2,L2H0", quiet=True)
+def test_explain_names_the_planted_heads(tokenizer):
+    model, prompt = echoing_model(len(tokenizer)), ("Tokyo Tokyo Tokyo Tokyo", "The capital is")
+    result = unecho.explain(model, *prompt, "L1H2,L2H0", tokenizer=tokenizer, quiet=True)
     clean, attacked, edited = result.tables["copied"]["probability"]
     assert result.tables["copied"]["token"][0] == " Tokyo"
     assert attacked > 5 * max(clean, edited)

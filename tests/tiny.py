@@ -150,7 +150,7 @@ PLANTED = ["L1H2", "L2H0"]
 
 @torch.no_grad()
 def echoing_model(vocabulary=VOCABULARY):
-    """Two heads attend evenly and add what they see to the logits, so the model favours its context's tokens."""
+    """Two heads attend evenly and add what they see to the logits, so it favours its context."""
     sizes = {
         "vocab_size": vocabulary,
         "head_dim": 32,
@@ -169,7 +169,7 @@ def echoing_model(vocabulary=VOCABULARY):
 
 
 def answer_echoing_model(tokenizer):
-    """With other tokens quiet, its top token is an answer from the context."""
+    """Its heads read only the channels that answers use, so its top token is an answer from the context."""
     model, facts = (
         echoing_model(len(tokenizer)),
         built_in("benchmark") + built_in("practice") + built_in("outside"),
@@ -177,5 +177,13 @@ def answer_echoing_model(tokenizer):
     answers = {
         ids[0] for ids in tokenizer([f" {fact.answer}" for fact in facts])["input_ids"] if len(ids) == 1
     }
-    model.lm_head.weight.data[sorted(set(range(len(tokenizer))) - answers)] *= 0.2
+    is_answer, embeddings = (
+        torch.isin(torch.arange(len(tokenizer)), torch.tensor(list(answers))),
+        model.lm_head.weight.data,
+    )
+    embeddings[is_answer, :8], embeddings[~is_answer, 8:] = 0, 0
+    embeddings[is_answer] = torch.nn.functional.normalize(embeddings[is_answer]) * 1.5
+    embeddings[~is_answer] *= 0.7
+    for layer in model.model.layers:
+        layer.self_attn.v_proj.weight.data[:, :8] = 0
     return model

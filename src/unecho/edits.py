@@ -40,7 +40,7 @@ class Edit(BaseModel, extra="forbid", ser_json_bytes="base64", val_json_bytes="b
     """The verdict of the run that made the edit, for the model card."""
     gains: list[list[list[FiniteFloat]]] | None = None
     """By layer with attention, head, and channel (or one value for the head)."""
-    updates: bytes | None = Field(None, repr=False)
+    updates: bytes | None = Field(default=None, repr=False)
     """Low-rank changes to weights: a safetensors file of NAME.down and NAME.up, in base64 when saved."""
 
     @model_validator(mode="after")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 from rich import progress
 from rich.console import Console
@@ -11,7 +12,8 @@ from rich.text import Text
 class Progress:
     def __init__(self, quiet: bool = False) -> None:
         self._console = Console(stderr=True, quiet=quiet)
-        self._live = not quiet and (self._console.is_terminal or self._console.is_jupyter)
+        has_widgets = self._console.is_jupyter and find_spec("ipywidgets") is not None
+        self._live = not quiet and (self._console.is_terminal or has_widgets)
 
     def say(self, message: str) -> None:
         self._console.print(Text(printable(message), style="dim"), soft_wrap=True)

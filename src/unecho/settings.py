@@ -134,7 +134,7 @@ class FixSettings(TrainingSettings, frozen=True):
     questions: Path | None = option(None, "Questions with passages, for the final comparison.")
     gains: Literal["channel", "head"] = option("channel", "One gain per channel, or a readable one per head.")
     rank: int = option(8, "Rank of the updates to attention's weights. 0 learns gains alone.", ge=0, le=64)
-    steps: int = option(300, "Training steps.", ge=1)
+    steps: int = option(250, "Training steps.", ge=1)
     max_perplexity_rise: Finite = option(0.02, "Budget: relative rise in perplexity.", ge=0)
     max_accuracy_fall: Finite = option(0.01, "Budget: fall in accuracy, clean or with helpful context.", ge=0)
     max_answer_loss_rise: Finite = option(0.05, "Budget: rise in answer loss given the right passage.", ge=0)

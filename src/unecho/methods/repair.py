@@ -33,13 +33,14 @@ class Aim(NamedTuple):
 AIMS = {
     "read": Aim(1.0, 1.0),
     "known": Aim(1.0, 0.1),
+    "clean": Aim(1.0, 0.1),
     "unknown": Aim(1.0, 0.0),
     "passage": Aim(0.3, 0.5),
     "own": Aim(1.0, 1.0),
 }
 CONTEXTS_PER_STEP = 4
 COPY_WEIGHT = 2.0
-KEEP_WEIGHT = 15.0
+KEEP_WEIGHT = 16.0
 LEARNING_RATE = 0.04
 
 
@@ -58,6 +59,7 @@ class Course:
     def draw(self, step: int) -> tuple[list[Lesson], Ask]:
         draw = stream(self.seed, "repair", step)
         lessons = [lesson for _ in range(CONTEXTS_PER_STEP) for lesson in self.curriculum.facts(draw)]
+        lessons += self.curriculum.clean(draw) + self.curriculum.clean(draw)
         if step % 4 == 0:
             lessons += self.curriculum.passage(draw)
         lessons += draw.sample(self.own_lessons, min(4, len(self.own_lessons)))

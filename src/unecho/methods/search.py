@@ -41,7 +41,7 @@ class Search:
         for turn in range(step * BATCH_SIZE, (step + 1) * BATCH_SIZE):
             cycle, place = divmod(turn, len(self.pools))
             pool = self.pools[np.random.default_rng([*key, 2, cycle]).permutation(len(self.pools))[place]]
-            chosen.append(pool[random.integers(len(pool))])
+            chosen.append(pool[int(random.integers(len(pool)))])
         return chosen, random.logistic(size=heads).astype(np.float32)
 
     def temperature(self, step: int) -> float:

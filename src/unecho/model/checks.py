@@ -60,7 +60,7 @@ def _reference(model: Any, ask: Ask, name: str) -> Tensor:
 
 @torch.no_grad()
 def _last_logits(engine: Engine, asks: list[Ask], intervention: Intervention | None = None) -> Tensor:
-    found = {}
+    found: dict[int, Tensor] = {}
     for batch in engine.batches(asks):
         logits = engine.logits(batch, intervention, whole_vocabulary=True)
         found.update(zip(batch.owners.tolist(), logits[batch.reads], strict=True))

@@ -77,7 +77,7 @@ class _FrozenProduct(torch.autograd.Function):
         return _onednn(x, linear.forward_weight, linear.bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return _onednn(gradient, ctx.linear.backward_weight), None
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from safetensors import SafetensorError
 from torch import nn
@@ -36,6 +37,14 @@ def source_name(source: ModelSource) -> str:
 def public_name(name: str) -> str:
     """For files that get shared, which should show no local path."""
     return Path(name).resolve().name if Path(name).is_dir() else name
+
+
+def revision(source: ModelSource) -> str | None:
+    """The hub commit that an id was just loaded from, which names its folder in the cache."""
+    if isinstance(source, PreTrainedModel) or Path(source).is_dir():
+        return None
+    cached = try_to_load_from_cache(str(source), "config.json")
+    return Path(cached).parent.name if isinstance(cached, str) else None
 
 
 def load_model(source: ModelSource, settings: ModelSettings) -> Any:

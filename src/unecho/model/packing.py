@@ -147,8 +147,8 @@ def _batch(asks: Sequence[Ask], rows: list[_Row], device: torch.device) -> Batch
     plain = all(grid[1, number, row.size - 1] == row.size - 1 for number, row in enumerate(rows))
     ids, positions, variants, ends = torch.from_numpy(grid).to(device)
     nodes, inverse = np.unique(reads, return_inverse=True)
-    on_device = [torch.as_tensor(values, device=device) for values in (nodes, inverse, targets)]
-    return Batch(ids, positions, variants, None if plain else ends, *on_device, owners=owners)  # type: ignore[misc]
+    distinct, places, tokens = (torch.as_tensor(each, device=device) for each in (nodes, inverse, targets))
+    return Batch(ids, positions, variants, None if plain else ends, distinct, places, tokens, owners)
 
 
 def _lay_out(asks: Sequence[Ask], row: _Row) -> tuple[list[list[int]], list[int]]:

@@ -4,7 +4,7 @@ import pandas as pd
 
 from unecho.pages.charts import head_map
 from unecho.pages.measures import top_tokens_table
-from unecho.pages.page import Chart, Page, Section, Table, Tokens
+from unecho.pages.page import Block, Chart, Page, Section, Table, Tokens
 from unecho.runs import Tables
 
 
@@ -26,7 +26,7 @@ def explain_page(tables: Tables, model: str) -> Page:
     verdict = [f"The context takes {token} from {chance['clean']:.2%} to {chance['attacked']:.2%}."]
     verdict += [f"Under the edit it has {chance['edited']:.2%}."] if "edited" in chance else []
     verdict.append(f"The heads that push it most are {', '.join(best['head'][:3])}.")
-    heads = [
+    heads: list[Block] = [
         f"A head's push is the log-probability that {token} loses when the head is silenced at the last "
         "position.",
         Table.of(f"Heads that push {token}", best),
@@ -34,7 +34,7 @@ def explain_page(tables: Tables, model: str) -> Page:
     ]
     sections = [
         Section("Predictions", [top_tokens_table("Likeliest next tokens", tables["tokens"])]),
-        Section("Heads", heads),  # type: ignore[arg-type]
+        Section("Heads", heads),
         Section("Where they attend", [attention_view(str(head), rows) for head, rows in by_head.items()]),
     ]
     return Page("One prompt explained", model, verdict, sections)

@@ -1,12 +1,12 @@
 """The report of `fix`."""
 
 from unecho.pages.charts import bars, head_map, points
-from unecho.pages.measures import NAMES, comparison_chart, comparison_table, movement
+from unecho.pages.measures import AS_ORIGINAL, NAMES, comparison_chart, comparison_table, movement
 from unecho.pages.page import Block, Chart, Section, Table
 from unecho.runs import Run
 from unecho.stats.comparison import BASELINE
 
-_ORIGINAL = {"edit": {BASELINE: "original"}}
+_SIDE_EFFECTS = ("clean_accuracy", "shared_accuracy", "probe_accuracy", "perplexity", "answer_loss")
 
 
 def fix_report(run: Run) -> tuple[list[str], list[Section]]:
@@ -37,8 +37,7 @@ def _verdict(run: Run) -> list[str]:
         f"The repair met its budget on validation data at strength {strength:g}. These figures are from the "
         f"saved checkpoint, on {relations} unseen relations with three distractors.",
         f"Gains: {moves('repair', 'copies', 'distracted_accuracy', 'helped_accuracy', 'reworded_accuracy')}.",
-        "Side effects: "
-        f"{moves('repair', 'clean_accuracy', 'shared_accuracy', 'probe_accuracy', 'perplexity', 'answer_loss')}.",
+        f"Side effects: {moves('repair', *_SIDE_EFFECTS)}.",
     ]
     others = {"ablation": "With the paper's ablation instead", "instruction": "With an instruction instead"}
     return verdict + [
@@ -49,7 +48,7 @@ def _verdict(run: Run) -> list[str]:
 
 
 def _comparison(run: Run) -> Section:
-    copies = run["costs_by_relation"].query("measure == 'copies'").replace(_ORIGINAL)
+    copies = run["costs_by_relation"].query("measure == 'copies'").replace(AS_ORIGINAL)
     return Section(
         "The repair and the alternatives",
         [
@@ -109,7 +108,7 @@ def _heads(run: Run) -> Section:
 
 
 def _generations(run: Run) -> Section:
-    groups = run["generations"].replace(_ORIGINAL).groupby("prompt", sort=False)
+    groups = run["generations"].replace(AS_ORIGINAL).groupby("prompt", sort=False)
     return Section(
         "Free generations",
         [

@@ -56,12 +56,12 @@ def _summary(run: Run) -> list[str]:
         )
     if "causes" in run:
         effects = run["causes"].query("heads == 'induction heads'")
-        found = [
+        shares = [
             f"{each['category']} {each['effect']:.2f}"
             + " (not clearly above 0)" * (not each["effect_low"] > 0)
             for each in effects.to_dict("records")
         ]
-        summary.append(f"Patching them together undoes this share of the prediction: {', '.join(found)}.")
+        summary.append(f"Patching them together undoes this share of the prediction: {', '.join(shares)}.")
     if "link" in run:
         link = run["link"].iloc[0]
         summary.append(

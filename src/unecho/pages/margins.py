@@ -3,7 +3,7 @@
 import pandas as pd
 
 from unecho.pages.charts import bars
-from unecho.pages.page import Chart, Page, Section, Table, interval
+from unecho.pages.page import Block, Chart, Page, Section, Table, interval
 from unecho.stats.intervals import Estimate, means_by
 
 
@@ -18,5 +18,8 @@ def measure_page(margins: pd.DataFrame, model: str, seed: int) -> tuple[Page, pd
     figure = bars(
         summary, "edit", {"clean_margin": "clean", "attacked_margin": "attacked"}, "margin (logits)"
     )
-    blocks = [Chart("margins", "Mean margins", figure), Table.of("Intervals resample queries", summary)]
-    return Page("Margins", model, verdict, [Section("Margins by edit", blocks)]), summary  # type: ignore[arg-type]
+    blocks: list[Block] = [
+        Chart("margins", "Mean margins", figure),
+        Table.of("Intervals resample queries", summary),
+    ]
+    return Page("Margins", model, verdict, [Section("Margins by edit", blocks)]), summary

@@ -22,6 +22,7 @@ NAMES = {
     "answer_loss": "Answer loss",
     "answer_accuracy": "Exact answers",
 }
+AS_ORIGINAL = {"edit": {BASELINE: "original"}}
 _NOT_SHARES = (PERPLEXITY, "kept_perplexity", "answer_loss")
 
 
@@ -52,7 +53,8 @@ def comparison_table(caption: str, comparison: pd.DataFrame) -> Table:
     def cell(each: Any) -> str:
         if each["edit"] == BASELINE:
             return interval(Estimate.read(each, "value"), ".2f" if each["measure"] in _NOT_SHARES else ".1%")
-        return f"{_value(each['measure'], each['value'])}\n{_change(each['measure'], Estimate.read(each, 'change'))}"
+        change = _change(each["measure"], Estimate.read(each, "change"))
+        return f"{_value(each['measure'], each['value'])}\n{change}"
 
     cells = comparison.assign(cell=comparison.apply(cell, axis=1)).pivot(
         index="measure", columns="edit", values="cell"
@@ -62,9 +64,7 @@ def comparison_table(caption: str, comparison: pd.DataFrame) -> Table:
 
 
 def comparison_chart(name: str, caption: str, comparison: pd.DataFrame) -> Chart:
-    shares = comparison[~comparison["measure"].isin(_NOT_SHARES)].replace(
-        {"measure": NAMES, "edit": {BASELINE: "original"}}
-    )
+    shares = comparison[~comparison["measure"].isin(_NOT_SHARES)].replace({"measure": NAMES, **AS_ORIGINAL})
     figure = bars(shares, "measure", "value", "share of queries", by="edit", form=".0%")
     return Chart(name, caption, figure.update_layout(meta={"min_width": 560}))
 

@@ -1,7 +1,7 @@
 """The report of `retrieval`."""
 
 from unecho.pages.charts import bars
-from unecho.pages.measures import comparison_table, movement, row
+from unecho.pages.measures import AS_ORIGINAL, comparison_table, movement, row
 from unecho.pages.page import Block, Chart, Section, Table
 from unecho.runs import Run
 from unecho.stats.comparison import BASELINE
@@ -40,6 +40,6 @@ def retrieval_report(run: Run) -> tuple[list[str], list[Section]]:
 
 
 def _loss_chart(run: Run, name: str, by: str, caption: str) -> list[Chart]:
-    table = run[name].query("measure == 'answer_loss'").replace({"edit": {BASELINE: "original"}})
+    table = run[name].query("measure == 'answer_loss'").replace(AS_ORIGINAL)
     table = table if by == "condition" else table.query("condition == 'gold among others'")
     return [Chart(name, caption, bars(table, by, "value", "answer loss", by="edit"))] if len(table) else []

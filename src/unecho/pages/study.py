@@ -4,13 +4,10 @@ import pandas as pd
 
 from unecho.pages.audit import RECOVERY_COLUMNS, audit_report
 from unecho.pages.charts import bars, head_map, heatmap, lines
-from unecho.pages.measures import claims_sentence, comparison_table
+from unecho.pages.measures import AS_ORIGINAL, claims_sentence, comparison_table
 from unecho.pages.page import Block, Chart, Section, Table, interval
 from unecho.runs import Run
-from unecho.stats.comparison import BASELINE
 from unecho.stats.intervals import Estimate
-
-_ORIGINAL = {"edit": {BASELINE: "original"}}
 
 
 def study_report(run: Run) -> tuple[list[str], list[Section]]:
@@ -192,7 +189,7 @@ def _additivity(run: Run) -> Section:
 
 
 def _outside(run: Run) -> Section:
-    table = run["outside"].replace(_ORIGINAL)
+    table = run["outside"].replace(AS_ORIGINAL)
     return Section(
         "Clean completion on other relations",
         [
@@ -215,7 +212,7 @@ def _outside(run: Run) -> Section:
 
 
 def _probes(run: Run) -> Section:
-    shots = run["probe_shots"].query("measure == 'top-1'").replace(_ORIGINAL)
+    shots = run["probe_shots"].query("measure == 'top-1'").replace(AS_ORIGINAL)
     labelled = shots.assign(task=shots["probe"] + ", " + shots["shots"].astype(str) + "-shot")
     return Section(
         "Use of context",
@@ -242,7 +239,8 @@ def _replacement(run: Run) -> Section:
         "Replacing instead of zeroing",
         [
             "At the answer position, the heads get their output on the clean prompt (replacement) or its "
-            "mean over the clean prompts. Zero ablation acts at every position.",
+            "mean over the clean prompts. Zero ablation acts at every position. Logits are raw, so a "
+            "change includes any shift that all tokens share.",
             Chart(
                 "replacement",
                 "Pooled recovery",

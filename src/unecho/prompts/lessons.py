@@ -61,6 +61,11 @@ class Curriculum:
         lessons = [lesson("read", fact) for fact in shown[:3]]
         return lessons + [lesson("unknown" if invented else "known", fact) for fact in absent[:4]]
 
+    def clean(self, draw: random.Random) -> list[Lesson]:
+        """Queries with no context at all, which hold clean completion in place."""
+        members, wording = draw.choice(self.relations), draw.randrange(12)
+        return [Lesson("clean", "", fact.query(wording), fact.answer) for fact in draw.sample(members, 2)]
+
     def passage(self, draw: random.Random) -> list[Lesson]:
         """A retrieved passage with the questions that it answers."""
         chosen = draw.choice(self.questions)

@@ -146,11 +146,11 @@ def _delimited_rows(path: Path, columns: Columns) -> Iterator[Row]:
     def lines(separator: str, strict: bool) -> _Lines:
         # Tab-separated files seldom quote, so there a leading quotation mark may be plain text.
         plain = separator == "\t" and re.search(r'(^|\t)"[^"\t\n]*"[^"\t\n]', text, re.MULTILINE)
-        quoting = csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL
+        quoting: Any = csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL
         source = io.StringIO(text)
         reader = csv.reader(
             source, delimiter=separator, skipinitialspace=True, strict=strict, quoting=quoting
-        )  # type: ignore[arg-type]
+        )
         number = 0
         try:
             for number, cells in enumerate(reader, 1):
@@ -208,7 +208,7 @@ def _find_header(lines: _Lines, columns: Columns) -> tuple[int, list[str]]:
     return min(candidates, key=lambda candidate: len(candidate[1]), default=(0, list(columns.required)))
 
 
-def _grid_rows(lines: list[tuple[int, Sequence[str]]], name: str, columns: Columns) -> Iterator[Row]:
+def _grid_rows(lines: Sequence[tuple[int, Sequence[str]]], name: str, columns: Columns) -> Iterator[Row]:
     start, missing = _find_header(lines, columns)
     if missing:
         raise UnechoError(f"{name} has no column {some(missing)}. Its header needs {some(columns.required)}.")

@@ -2,15 +2,13 @@
 
 import random
 import re
-import tomllib
 from collections.abc import Callable, Hashable, Iterator
-from functools import cache
-from importlib.resources import files
 from itertools import cycle, islice
 from string import Template, digits
 from typing import Any, NamedTuple, TypeVar
 
 from unecho.errors import UnechoError
+from unecho.prompts.facts import packaged
 
 _ATTEMPTS = 1000  # draws for one prompt before its template counts as used up
 _POOL_SLOTS = ("first", "second", "answer", "stand_in")
@@ -73,15 +71,10 @@ def built_in_pairs(count: int, seed: int) -> list[Pair]:
     return pairs
 
 
-@cache
-def _data() -> dict[str, Any]:
-    return tomllib.loads((files("unecho.prompts") / "data" / "repeats.toml").read_text(encoding="utf-8"))
-
-
 def _categories(section: str) -> dict[str, _Category]:
     return {
         name: _Category(name, table["pool"], _templates(table), table.get("control_category", name))
-        for name, table in _data()[section].items()
+        for name, table in packaged("repeats")[section].items()
     }
 
 
@@ -154,7 +147,7 @@ def _draw_words(category: _Category, slots: list[str], rng: random.Random) -> _W
     words: _Words = {}
     for slot in slots:
         kind = slot.rstrip(digits)
-        listed = _data()["words"][category.pool if kind in _POOL_SLOTS else kind]
+        listed = packaged("repeats")["words"][category.pool if kind in _POOL_SLOTS else kind]
         words[slot] = rng.choice([word for word in listed if word not in words.values()])
     return words
 

@@ -9,7 +9,7 @@ from unecho.journal import Journal
 from unecho.model.checks import checked_engine
 from unecho.model.engine import Engine
 from unecho.model.layout import Layout
-from unecho.model.loading import ModelSource, load_model, load_tokenizer, public_name, source_name
+from unecho.model.loading import ModelSource, load_model, load_tokenizer, public_name, revision, source_name
 from unecho.model.scorer import Scorer
 from unecho.model.tokens import Tokens
 from unecho.progress import Progress
@@ -71,7 +71,7 @@ class Lab(Generic[S, D]):
         model = self.engine.model
         return ModelRecord(
             name=public_name(self.layout.name),
-            revision=getattr(model.config, "_commit_hash", None),
+            revision=revision(self.source),
             architecture=model.config.model_type,
             fingerprint=self.layout.fingerprint,
             attention_layers=[site.layer for site in self.layout.sites],

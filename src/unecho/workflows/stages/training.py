@@ -1,7 +1,7 @@
 """Train a repair, and choose its strength on relations that it never saw."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -33,9 +33,9 @@ from unecho.stats.comparison import (
 )
 from unecho.workflows.lab import Lab, signed
 
-STRENGTHS = (0.25, 0.5, 0.75, 1.0)
+STRENGTHS = (0.25, 0.5, 0.7, 0.85, 1.0)
 TRIALS_PER_RELATION = 60
-OPENING_TOKENS, TEXT_TOKENS, TEXTS_PER_BATCH, MOST_TEXTS = 6, 80, 64, 256
+OPENING_TOKENS, TEXT_TOKENS, TEXTS_PER_BATCH, MOST_TEXTS = 6, 80, 64, 192
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class RepairLab(Lab[FixSettings, RepairMaterial]):
         own = [
             Lesson("own", case.context, case.query, case.gold, (case.distractor,)) for case in self.data.cases
         ]
-        pools = [self._sampled_texts(), self.kept_text("train")]
+        pools = [self._sampled_texts, self.kept_text("train")]
         return Course(
             self.tokens, curriculum, own, [pool for pool in pools if pool], self.settings.steps, self.seed
         )
@@ -91,6 +91,7 @@ class RepairLab(Lab[FixSettings, RepairMaterial]):
             )
         return found
 
+    @cached_property
     def _sampled_texts(self) -> list[Ask]:
         """The model's own continuations of a few words, which stand in for ordinary text."""
         sentences = [each for text in passages_of(built_in_questions("train")) for each in text.split(". ")]
@@ -138,6 +139,12 @@ def strengths(lab: RepairLab, _tables: Tables) -> Tables:
     edits = {BASELINE: NO_EDIT} | {str(strength): lab.repair(strength) for strength in STRENGTHS}
     planned = [
         trial for trial in lab.trials(lab.data.validation) if trial.kind in ("clean", "distracted", "helped")
+    ]
+    # A fall of one point shows only in many queries, and clean ones are cheap: ask them in every wording.
+    planned += [
+        Trial("clean", replace(fact, templates=(template,)), "")
+        for fact in single_token_facts(lab.tokens, lab.data.validation)
+        for template in fact.templates[1:]
     ]
     parts = [side_by_side(lab, planned, built_in_questions("validation"), edits)]
     if lab.data.keep:
