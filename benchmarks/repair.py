@@ -1,6 +1,6 @@
 """A finished repair on outside data, beside a LoRA fine-tune with the same data, loss and training time.
 
-python benchmarks/repair.py FIX_FOLDER LRE_FOLDER QUESTIONS_FILE [--gains-alone]
+python benchmarks/repair.py FIX_FOLDER LRE_FOLDER QUESTIONS_FILE [--gains-alone] [--bfloat16]
 """
 
 import sys
@@ -66,9 +66,9 @@ def gains_alone(lab):
     return signed(lab.describe(), **adjustment.content(1.0))
 
 
-def main(folder, lre, questions, with_gains):
+def main(folder, lre, questions, with_gains, dtype):
     run = Run.open(folder)
-    settings = FixSettings(**run.record.settings, dtype=run.record.model.dtype, quiet=True)
+    settings = FixSettings(**run.record.settings, dtype=dtype, quiet=True)
     lab = RepairLab.open(run.record.model.name, None, settings, repair_material(settings))
     held_out = [fact for fact in read_facts(lre) if fact.relation not in DEVELOPMENT + LIKE_BUILT_IN]
     planned = trials(single_token_facts(lab.tokens, held_out), QUERIES_PER_RELATION, seed=0)
@@ -91,4 +91,8 @@ def main(folder, lre, questions, with_gains):
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:4]), with_gains="--gains-alone" in sys.argv)
+    main(
+        *map(Path, sys.argv[1:4]),
+        "--gains-alone" in sys.argv,
+        "bfloat16" if "--bfloat16" in sys.argv else None,
+    )

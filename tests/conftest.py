@@ -20,7 +20,7 @@ HOSTILE = "=<img src=x onerror=alert(1)> & 50% \\x [red]"
 """A relation's name that must stay text in every output."""
 QUICK = {"steps": 6, "attacks": 30, "draws": 2, "k": 4, "threshold": 0.25, "quiet": True}
 LOOSE_FIX = {
-    "steps": 30,
+    "steps": 25,
     "max_perplexity_rise": 99,
     "max_accuracy_fall": 1,
     "max_answer_loss_rise": 99,

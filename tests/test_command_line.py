@@ -54,9 +54,11 @@ def test_help_and_report_do_not_import_torch(command, audit_run):
     arguments, shown = (
         (["--help"], "induction") if command == "help" else (["report", audit_run.folder], "pooled recovery")
     )
-    blocked = "import sys; sys.modules['torch'] = None; from unecho.cli.app import main; main()"
+    program = (
+        "import sys, unecho.cli.app as cli; cli.app(standalone_mode=False); assert 'torch' not in sys.modules"
+    )
     done = subprocess.run(
-        [sys.executable, "-c", blocked, *arguments], capture_output=True, text=True, check=True
+        [sys.executable, "-c", program, *arguments], capture_output=True, text=True, check=True
     )
     assert shown in done.stdout
     assert "\x1b" not in done.stdout

@@ -37,7 +37,7 @@ RECORDS = [case._asdict() for case in CASES]
         ),
         (
             "tabs.tsv",
-            "gold\tcontext\tquery\tdistractor\nNone\tBond is 007.\tNobody is\t007\nNA\tIt was, in "
+            "gold\tcontext\tquery\tdistractor\nNone\tBond\xa0is 007.\tNobody is\t007\nNA\tIt was, in "
             "1990.\tNow is\t1990\n",
         ),
         ("list.json", json.dumps({"cases": RECORDS}).replace('"1990"', "1990")),

@@ -184,6 +184,8 @@ def answer_echoing_model(tokenizer):
     embeddings[is_answer, :8], embeddings[~is_answer, 8:] = 0, 0
     embeddings[is_answer] = torch.nn.functional.normalize(embeddings[is_answer]) * 1.5
     embeddings[~is_answer] *= 0.7
+    model.model.norm.weight.data *= 6  # so sure of what it copies that a repair has something to undo
     for layer in model.model.layers:
         layer.self_attn.v_proj.weight.data[:, :8] = 0
+        layer.self_attn.o_proj.weight.data *= 0.3  # near enough to a tie for a short repair to tip it
     return model

@@ -6,6 +6,7 @@ from unecho.pages.page import Block, Chart, Section, Table
 from unecho.runs import Run
 from unecho.stats.comparison import BASELINE
 
+_AIMS = ("copies", "distracted_accuracy", "helped_accuracy", "reworded_accuracy")
 _SIDE_EFFECTS = ("clean_accuracy", "shared_accuracy", "probe_accuracy", "perplexity", "answer_loss")
 
 
@@ -36,7 +37,7 @@ def _verdict(run: Run) -> list[str]:
     verdict = [
         f"The repair met its budget on validation data at strength {strength:g}. These figures are from the "
         f"saved checkpoint, on {relations} unseen relations with three distractors.",
-        f"Gains: {moves('repair', 'copies', 'distracted_accuracy', 'helped_accuracy', 'reworded_accuracy')}.",
+        f"Under the repair, {moves('repair', *_AIMS)}.",
         f"Side effects: {moves('repair', *_SIDE_EFFECTS)}.",
     ]
     others = {"ablation": "With the paper's ablation instead", "instruction": "With an instruction instead"}

@@ -82,8 +82,5 @@ def top_tokens_table(caption: str, tokens: pd.DataFrame) -> Table:
 
 
 def claims_sentence(claims: pd.DataFrame, whose: str) -> str:
-    counts = claims["verdict"].value_counts()
-    return (
-        f"Verdicts on the {whose} {len(claims)} claims: "
-        f"{'; '.join(f'{name}, {count}' for name, count in counts.items())}."
-    )
+    counts = [f'{count} "{name}"' for name, count in claims["verdict"].value_counts().items()]
+    return f"Verdicts on the {whose} {len(claims)} claims: {', '.join(counts)}."

@@ -86,7 +86,13 @@ def tidy(cell: str, place: str) -> str:
     """Drop stray spaces round a cell, but not the indentation of a block of code."""
     if re.search("[\0\ud800-\udfff]", cell):
         raise UnechoError(f"{place} holds a character that is not text. Save the file as UTF-8.")
-    first, *others = unicodedata.normalize("NFC", cell).replace("\r\n", "\n").strip("\n").rstrip().split("\n")
+    first, *others = (
+        unicodedata.normalize("NFC", cell.replace("\xa0", " "))
+        .replace("\r\n", "\n")
+        .strip("\n")
+        .rstrip()
+        .split("\n")
+    )
     indent = first[: len(first) - len(first.lstrip())]
     matched = any(line.startswith(indent) and not line[len(indent) :][:1].isspace() for line in others)
     is_code = others and (matched or re.fullmatch(r"( {4})+|\t+", indent))
