@@ -102,7 +102,7 @@ def study_ratio(run, ms):
     )
 
 
-def main():
+def measure():
     rows = []
     for model, dtype in product(MODELS, ("float32", "bfloat16")):
         config = AutoConfig.from_pretrained(model)
@@ -114,6 +114,10 @@ def main():
         for tool in ("unecho", *PEERS):
             with ProcessPoolExecutor(1, get_context("spawn")) as process:
                 rows += process.submit(time_tool, tool, model, dtype, work).result()
+    return rows
+
+
+def show(rows):
     table = pd.DataFrame(rows).set_index(["model", "dtype", "work"]).sort_index()
     ours = table.query("tool == 'unecho'")
     table["difference"] = [
@@ -143,4 +147,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    show(measure())

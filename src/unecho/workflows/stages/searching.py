@@ -7,11 +7,11 @@ import pandas as pd
 
 from unecho.errors import UnechoError
 from unecho.methods.search import Search, run_searches
+from unecho.pages.audit import audit_report
 from unecho.runs import Run, Tables
 from unecho.stats.circuits import Rankings, default_k, shares_of
 from unecho.stats.recovery import choose_k, summarise
 from unecho.workflows.lab import signed
-from unecho.workflows.result import Result
 from unecho.workflows.stages.benchmark import Ablation, EntrainmentLab, cases_in
 
 STEPS = {"subtype": 450, "family": 650, "global": 650}
@@ -95,6 +95,6 @@ def save_ablations(run: Run) -> None:
             while stem in taken:
                 stem += "_"
             taken.add(stem)
-            measured = Result(run).verdict if scope == "global" and "costs" in run else []
+            measured = audit_report(run)[0] if scope == "global" and "costs" in run else []
             edit = signed(run.record.model, heads=rankings.top(scope, name, k), measured=measured)
             edit.save(run.folder / "edits" / f"{stem}.json")
