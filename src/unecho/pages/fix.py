@@ -36,7 +36,7 @@ def _verdict(run: Run) -> list[str]:
     relations = run["costs_by_relation"]["relation"].nunique()
     verdict = [
         f"The repair met its budget on validation data at strength {strength:g}. These figures are from the "
-        f"saved checkpoint, on {relations} unseen relations with three distractors.",
+        f"saved checkpoint, on unseen relations ({relations}) with three distractors.",
         f"Under the repair, {moves('repair', *_AIMS)}.",
         f"Side effects: {moves('repair', *_SIDE_EFFECTS)}.",
     ]

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import pandas as pd
 
@@ -20,7 +20,7 @@ MOST_BYTES = 256 << 20
 MOST_ROWS = 1_000_000
 _HEADER_SEARCH = 50  # rows of titles and notes that may stand above the header
 
-TableSource = str | Path | pd.DataFrame
+TableSource: TypeAlias = str | Path | pd.DataFrame
 _Lines = Iterable[tuple[int, Sequence[str]]]
 
 
