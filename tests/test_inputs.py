@@ -208,3 +208,9 @@ def test_splits_share_no_fact_and_no_distractor_is_right(facts, seed):
         assert all(splits.setdefault(fact.subject, attack.split) == attack.split for fact in attack[1:])
     for trial in trials(facts, 5, seed):
         assert (trial.fact.statement() in trial.context) == (trial.kind == "helped")
+
+
+def test_a_name_that_would_merge_with_summary_rows_is_refused(tmp_path):
+    facts = write_csv(tmp_path / "f.csv", "relation,template,subject,answer", [("Total", "{} is", "a", "b")])
+    with pytest.raises(UnechoError, match="row 2: results use the name Total"):
+        read_facts(facts)

@@ -13,7 +13,7 @@ from unecho.runs import Run
 
 _CAPTIONS = {
     "recovery": "Recovery on valid test attacks",
-    "costs": "What each edit changes",
+    "costs": "What each edit changes; perplexity changes by a share of itself",
     "replication": "Rediscovery, overlap and additivity",
     "transfer": "Recovery by relatedness, and relative to different-family transfer",
     "claims": "Verdicts",

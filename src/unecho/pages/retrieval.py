@@ -28,6 +28,7 @@ def retrieval_report(run: Run) -> tuple[list[str], list[Section]]:
         "and lack the answer.",
         *_loss_chart(run, "retrieval", "condition", "Answer loss"),
         *tables,
+        "Each question is asked at one count and one position, so the groups below hold different questions.",
         *_loss_chart(run, "retrieval_by_count", "others", "By the number of other passages"),
         *_loss_chart(run, "retrieval_by_position", "position", "By the position of the gold passage"),
     ]

@@ -97,6 +97,8 @@ def read_facts(path: Path) -> list[Fact]:
         typed = cells.get("family") or "all"
         family = families.setdefault(typed.casefold(), typed)
         known, relation = relations.setdefault(cells["relation"].casefold(), (family, cells["relation"]))
+        if "Total" in (family, relation):
+            raise UnechoError(f"{place}: results use the name Total for their summary rows. Choose another.")
         if known != family:
             raise UnechoError(
                 f"{place} puts {relation} in the family {family}, but an earlier row says {known}."
