@@ -7,7 +7,7 @@ import pandas as pd
 from unecho.pages.charts import bars
 from unecho.pages.page import Chart, Table, interval, number
 from unecho.stats.comparison import BASELINE, PERPLEXITY
-from unecho.stats.intervals import Estimate
+from unecho.stats.intervals import Estimate, rows_where
 
 NAMES = {
     "copies": "Copying",
@@ -27,7 +27,7 @@ _NOT_SHARES = (PERPLEXITY, "kept_perplexity", "answer_loss")
 
 
 def row(table: pd.DataFrame, **where: Any) -> Any:
-    return table[(table[list(where)] == pd.Series(where)).all(axis=1)].iloc[0]
+    return rows_where(table, **where).iloc[0]
 
 
 def _value(measure: str, value: float) -> str:
@@ -41,7 +41,7 @@ def _change(measure: str, change: Estimate) -> str:
 
 
 def movement(comparison: pd.DataFrame, measure: str, edit: str) -> str:
-    """Such as "falls from 41.0% to 20.5%", or "stays near" where the change's interval holds zero."""
+    """Such as "falls from 41.0% to 20.5%", or "shows no clear change" where the interval holds zero."""
     before, after = (row(comparison, measure=measure, edit=name) for name in (BASELINE, edit))
     values = f"{_value(measure, before['value'])} to {_value(measure, after['value'])}"
     if after["change_low"] > 0 or after["change_high"] < 0:

@@ -10,7 +10,7 @@ import pandas as pd
 from scipy.stats import binomtest
 
 from unecho.errors import Unsupported
-from unecho.stats.intervals import Estimate, mean, verdict
+from unecho.stats.intervals import Estimate, mean, rows_where, verdict
 from unecho.stats.recovery import paired_recoveries, with_effects
 from unecho.stats.transfer import Matrix
 
@@ -28,8 +28,7 @@ class Evidence:
         return self.tables[name]
 
     def cell(self, name: str, column: str, /, **where: object) -> Estimate:
-        table = self.table(name)
-        rows = table[(table[list(where)] == pd.Series(where)).all(axis=1)]
+        rows = rows_where(self.table(name), **where)
         if rows.empty:
             raise Unsupported(f"needs {where} in the table {name}")
         return Estimate.read(rows.iloc[0], column)

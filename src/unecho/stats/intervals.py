@@ -83,6 +83,10 @@ def verdict(estimate: Estimate, above: float = -np.inf, below: float = np.inf) -
     return "does not hold" if estimate.high <= above or estimate.low >= below else "inconclusive"
 
 
+def rows_where(table: pd.DataFrame, **where: Any) -> pd.DataFrame:
+    return table[(table[list(where)] == pd.Series(where)).all(axis=1)]
+
+
 def with_total(table: pd.DataFrame, column: str) -> pd.DataFrame:
     """Every row again under the label Total, so that grouping by `column` gives an overall row too."""
     return pd.concat([table, table.assign(**{column: "Total"})], ignore_index=True)

@@ -50,6 +50,7 @@ def circuits(lab: EntrainmentLab, tables: Tables) -> Tables:
         return [head for part in rankings.components(family, relation, k).values() for head in part]
 
     plan = _of_size(tables, k)
+    at_every_budget = [each.labels["circuit"] for each in plan]
     plan += _per_relation(tables, lambda family, _: residual[family], circuit="family-residual", k=k)
     plan += _per_relation(tables, mix, circuit="mix", k=k)
     controls = tables["recovery_cases"].query("circuit != 'global'").merge(tables["cases"], on="case")
@@ -58,9 +59,7 @@ def circuits(lab: EntrainmentLab, tables: Tables) -> Tables:
     )
     smaller = [each for size in shares_of(k, (1, 2)) if size < k for each in _of_size(tables, size)]
     budgets = [lab.effects(smaller)] if smaller else []
-    budgets.append(
-        effects.loc[effects["circuit"].isin([each.labels["circuit"] for each in _of_size(tables, k)])]
-    )
+    budgets.append(effects.loc[effects["circuit"].isin(at_every_budget)])
     return {
         "circuits": summarise(with_total(effects, "family"), ["circuit", "family"], lab.seed),
         "budgets": summarise(
