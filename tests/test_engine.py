@@ -24,7 +24,7 @@ from unecho.edits import NO_EDIT, ablation
 from unecho.methods.margins import Contest, margins
 from unecho.model.engine import gating
 from unecho.model.packing import UNEDITED, Ask, pack
-from unecho.model.scorer import gradients
+from unecho.model.passes import gradients
 
 HEAD_SETS = ([], ["L0H1", "L2H3"], ["L2H0"])
 
@@ -76,6 +76,30 @@ def test_margins_and_gate_gradients_equal_plain_transformers(family):
         weight = projection(model, family, layer).weight
         by_input = (weight * weight.grad).sum(1 if family == "gpt2" else 0)
         torch.testing.assert_close(ours[1, site, :, 0], by_input.view(4, -1).sum(1), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_edits_of_the_same_asks_share_their_unedited_layers(family):
+    model, contests = tiny_model(family), branching_contests()[::4]
+    scorer, runs = scorer_for(model), []
+    scorer.engine.budget = 32
+    scorer.engine.layout.sites[0].projection.register_forward_hook(lambda *_: runs.append(1))
+    jobs = [(ablation(heads), [gold for gold, _ in contests]) for heads in HEAD_SETS]
+    for heads, scores in zip(HEAD_SETS, scorer.scores(jobs), strict=True):
+        edited = with_heads_scaled(model, family, heads)
+        expected = [plain_log_probability(edited, *gold[:2]) for gold, _ in contests]
+        np.testing.assert_allclose(scores.log_probability, expected, atol=2e-4)
+    together = len(runs)
+    scorer.scores(jobs[:1])
+    assert together == 2 * (len(runs) - together)  # once for L0H1, and once for the other two sets
+
+
+def test_layers_are_not_skipped_where_blocks_share_more_than_the_residual_stream():
+    model, carried = tiny_model(), {}
+    model.model.embed_tokens.register_forward_hook(lambda *_: carried.update(extra=0))
+    model.model.layers[0].mlp.register_forward_hook(lambda _m, _i, output: carried.update(extra=output))
+    model.model.layers[2].input_layernorm.register_forward_hook(lambda _m, _i, x: x + carried["extra"])
+    assert not scorer_for(model).engine.skips_layers
 
 
 def test_a_text_model_inside_a_vision_wrapper_is_gated():

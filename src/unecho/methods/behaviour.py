@@ -9,7 +9,8 @@ import torch
 from unecho.edits import Edit
 from unecho.model.engine import Engine, gating
 from unecho.model.packing import Ask, Ids
-from unecho.model.scorer import Scorer, require_finite
+from unecho.model.passes import require_finite
+from unecho.model.scorer import Scorer
 from unecho.model.tokens import Tokens
 from unecho.prompts.passages import Question, retrieved
 from unecho.prompts.probes import context_probes

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from unecho.journal import Arrays, digest
-from unecho.model.scorer import Scorer, require_finite
+from unecho.model.passes import require_finite
+from unecho.model.scorer import Scorer
 
 SAVE_EVERY_SECONDS = 5.0
 

@@ -19,7 +19,8 @@ from unecho.model.attention import attention_rows
 from unecho.model.engine import Engine
 from unecho.model.head_weights import head_weights
 from unecho.model.packing import Ids
-from unecho.model.scorer import Scorer, require_finite
+from unecho.model.passes import require_finite
+from unecho.model.scorer import Scorer
 from unecho.model.tokens import Tokens
 from unecho.prompts.attacks import stream
 from unecho.prompts.repeats import Repeat
@@ -77,14 +78,15 @@ def attention_scores(scorer: Scorer, prompts: Sequence[Located]) -> np.ndarray:
         require_finite(scorer.engine, scores)
         return {"scores": scores}
 
-    chunk_of = np.cumsum([len(ids) for ids, _ in prompts]) // (8 * scorer.engine.budget)
+    order = np.array(sorted(range(len(prompts)), key=prompts.__getitem__))  # neighbours share prefixes
+    chunk_of = np.cumsum([len(prompts[number].ids) for number in order]) // (16 * scorer.engine.budget)
     parts = []
     with scorer.progress.bar(len(prompts)) as advance:
-        for numbers in np.split(np.arange(len(prompts)), np.flatnonzero(np.diff(chunk_of)) + 1):
+        for numbers in np.split(order, np.flatnonzero(np.diff(chunk_of)) + 1):
             chunk = [prompts[number] for number in numbers]
             parts.append(scorer.journal.once(chunk, partial(work, chunk))["scores"])
             advance(len(chunk))
-    return np.concatenate(parts)
+    return np.concatenate(parts)[order.argsort()]
 
 
 def attention_table(engine: Engine, tokens: Tokens, ids: Ids, heads: Sequence[str]) -> pd.DataFrame:

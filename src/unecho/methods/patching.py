@@ -5,7 +5,7 @@ one layer share a pass, which starts at that layer and at the first token where 
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from unecho.methods.margins import Contest
 from unecho.model.attention import Attending, tapping
 from unecho.model.engine import Engine
 from unecho.model.packing import UNEDITED, Ask, Batch, Ids
-from unecho.model.scorer import evaluate
+from unecho.model.passes import evaluate
 from unecho.model.tokens import Tokens
 from unecho.prompts.repeats import Pair
 
@@ -84,9 +84,7 @@ class Patcher:
         prompt = pair.clean.gold.prompt
         self._last = len(prompt) - 1
         self._start = next((at for at, token in enumerate(prompt) if token != pair.corrupted[at]), self._last)
-        self._skips = False
         self.clean, self.corrupted = self._trace(prompt), self._trace(pair.corrupted)
-        self._skips = self._skipping_is_exact()
 
     def activations(self, patches: Sequence[Patch]) -> np.ndarray:
         chosen = self._masks(patches)
@@ -193,7 +191,7 @@ class Patcher:
             for variant in range(variants)
             for ask in self._contest
         ]
-        layer = engine.layout.sites[first_site].layer if self._skips else 0
+        layer = engine.layout.sites[first_site].layer
         with (
             tapping(engine, tap) if self._inputs else nullcontext(),
             engine.skipping_to(layer, lambda batch: self.clean.block_output(layer - 1, batch)),
@@ -208,24 +206,9 @@ class Patcher:
             trace.activations[component, site] = values[0]
             return values
 
-        with ExitStack() as hooks:
-            for layer, block in enumerate(self._engine.layout.blocks):
-                hooks.enter_context(
-                    block.register_forward_hook(
-                        lambda _b, _i, output, at=layer: trace.blocks.update({at: output})
-                    )
-                )
+        with self._engine.recording_blocks(trace.blocks):
             trace.margin = self._margins(1, record, 0, 0, prompt)[0]
         return trace
-
-    def _skipping_is_exact(self) -> bool:
-        """It is not where blocks pass each other more than the residual stream."""
-        self._skips = True
-        try:
-            margin = self._margins(1, lambda _component, _site, values, _batch: values, self._sites - 1, 0)[0]
-        except (KeyError, TypeError):
-            return False
-        return bool(abs(margin - self.clean.margin) < 1e-4)
 
 
 def _select(

@@ -18,7 +18,8 @@ from unecho.methods.adjustment import Adjustment
 from unecho.methods.descent import descend
 from unecho.model.engine import Engine, gating
 from unecho.model.packing import Ask, Batch
-from unecho.model.scorer import Scorer, gradients
+from unecho.model.passes import gradients
+from unecho.model.scorer import Scorer
 from unecho.model.tokens import Tokens
 from unecho.prompts.attacks import stream
 from unecho.prompts.lessons import Curriculum, Lesson

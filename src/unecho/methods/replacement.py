@@ -9,7 +9,7 @@ from torch import Tensor
 from unecho.edits import NO_EDIT, Edit
 from unecho.model.engine import Engine, gating
 from unecho.model.packing import UNEDITED, Ask, Batch
-from unecho.model.scorer import evaluate
+from unecho.model.passes import evaluate
 
 
 def at_answer(ask: Ask, variant: int) -> Ask:

@@ -16,7 +16,8 @@ from unecho.methods.descent import descend
 from unecho.methods.margins import Contest
 from unecho.model.engine import Engine, gating
 from unecho.model.packing import Ask, Batch
-from unecho.model.scorer import Scorer, gradients
+from unecho.model.passes import gradients
+from unecho.model.scorer import Scorer
 
 BATCH_SIZE = 2
 LEARNING_RATE = 0.08

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask
@@ -15,7 +16,7 @@ from transformers.masking_utils import eager_mask
 from unecho.errors import Unsupported
 from unecho.model.engine import Engine
 from unecho.model.packing import Ask, Ids
-from unecho.model.scorer import evaluate
+from unecho.model.passes import evaluate
 
 _NAME = "unecho"
 
@@ -97,19 +98,25 @@ def can_tap(engine: Engine) -> bool:
 def attention_rows(
     engine: Engine, prompts: Sequence[tuple[Ids, Sequence[int]]]
 ) -> Iterator[tuple[int, Tensor]]:
-    """For prompts with equally many chosen positions: (number, weights as (head, chosen, position))."""
+    """For each prompt and its chosen positions: (number, weights as (head, chosen, position))."""
     capture = _capture_rows if can_tap(engine) else _capture_whole
-    asks = [Ask(ids, (0,), variant=number) for number, (ids, _) in enumerate(prompts)]
-    for batch in engine.batches(asks, trees=False):
-        numbers = batch.variants[:, 0].tolist()
+    for batch in engine.batches([Ask(ids, (0,)) for ids, _ in prompts]):
+        paths = dict(
+            zip(batch.owners.tolist(), map(batch.path, batch.nodes[batch.reads].tolist()), strict=True)
+        )
+        chosen = {number: path[list(prompts[number][1])].tolist() for number, (_, path) in paths.items()}
+        slots: list[dict[int, int]] = [{} for _ in batch.ids]  # by row: where each chosen column is kept
+        for number, (row, _) in paths.items():
+            for column in chosen[number]:
+                slots[row].setdefault(column, len(slots[row]))
         found: dict[int, Tensor] = {}
-        with (
-            capture(engine, torch.tensor([prompts[number][1] for number in numbers]), found),
-            torch.no_grad(),
-        ):
+        nodes = pad_sequence([torch.tensor(list(row)) for row in slots], batch_first=True)
+        with capture(engine, nodes, found), torch.no_grad():
             engine.fitting_memory(partial(engine.logits, batch))
-        weights = torch.cat([found[site].float().cpu() for site in sorted(found)], dim=1)
-        yield from zip(numbers, weights, strict=True)
+        weights = torch.cat([found[site].cpu() for site in sorted(found)], dim=1)
+        for number, (row, path) in paths.items():
+            kept = [slots[row][column] for column in chosen[number]]
+            yield number, weights[row][:, kept][..., path.cpu()].float()
 
 
 def _capture_rows(engine: Engine, nodes: Tensor, found: dict[int, Tensor]) -> Any:

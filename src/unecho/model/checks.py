@@ -1,4 +1,4 @@
-"""Prove at load that the engine gives the model's own answers, and find out whether trees are safe."""
+"""Prove at load that the engine gives the model's own answers, and find out which shortcuts are safe."""
 
 import inspect
 import random
@@ -12,6 +12,7 @@ from unecho.model.engine import Engine, Intervention, gating
 from unecho.model.layout import find_layout, input_device
 from unecho.model.limits import Limits
 from unecho.model.packing import ROW_WIDTH, Ask
+from unecho.model.passes import Round, evaluate_rounds
 
 
 def checked_engine(model: Any, name: str, *, recompute: bool = False) -> Engine:
@@ -30,6 +31,7 @@ def checked_engine(model: Any, name: str, *, recompute: bool = False) -> Engine:
         raise UnechoError(f"{name} cannot be gated: zeroing all of its heads changes nothing.")
     tolerance = fine + (4 * noise if model.dtype == torch.float32 else 0)
     engine.packs_trees = _trees_agree(engine, asks, rows, tolerance)
+    engine.skips_layers = _skipping_is_exact(engine, asks[-1])
     return engine
 
 
@@ -76,6 +78,17 @@ def _trees_agree(engine: Engine, asks: list[Ask], rows: Tensor, tolerance: float
         return _error(_last_logits(engine, asks), rows) <= tolerance
     except (ValueError, RuntimeError, IndexError, TypeError):  # ALiBi models reject a 4D mask
         return False
+
+
+def _skipping_is_exact(engine: Engine, ask: Ask) -> bool:
+    """It is not where blocks pass each other more than the residual stream."""
+    engine.skips_layers, depth = True, len(engine.layout.blocks)
+    rounds = [Round(None, layer) for layer in (depth - 1, depth - 1, depth // 2)]
+    try:
+        logits = evaluate_rounds(engine, [Ask(ask.prompt[:4], ask.answer)], rounds)["value"]
+    except (KeyError, TypeError):
+        return False
+    return bool(abs(logits - logits[0]).max() < 1e-4)
 
 
 def _error(logits: Tensor, expected: Tensor) -> float:

@@ -11,28 +11,36 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from unecho.errors import UnechoError
-from unecho.model.kernels import accelerate_blocks, float32_product, override
+from unecho.model.kernels import accelerate_blocks, override
 from unecho.model.layout import LINEAR_TYPES, Layout, Updates, input_device
 from unecho.model.limits import Limits, is_out_of_memory, token_budget
 from unecho.model.packing import UNEDITED, Ask, Batch, pack
+from unecho.model.products import float32_product
 
 T = TypeVar("T")
 Intervention = Callable[[int, Tensor, Batch], Tensor]
 """(site, head outputs as (row, node, head, channel), batch) to new head outputs."""
 
 
+def gated_sites(gains: Tensor) -> list[int]:
+    return (gains != 1).transpose(0, 1).flatten(1).any(1).nonzero()[:, 0].tolist()
+
+
 def gating(gains: Tensor) -> Intervention:
     """Multiply head outputs by `gains`: (variant, site, head, 1 or channel), in float32."""
     by_site = gains.unbind(1)
+    active = range(len(by_site)) if gains.requires_grad else gated_sites(gains)
 
     def gate(site: int, outputs: Tensor, batch: Batch) -> Tensor:
+        if site not in active:
+            return outputs
         chosen = by_site[site][..., : outputs.shape[-1]].to(outputs.device)
         if len(chosen) > 1:
             # Unlike indexing, an embedding sums its gradient in a fixed order.
             choices = torch.cat([torch.ones_like(chosen[:1]), chosen]).flatten(1)
             rows = batch.variants.to(outputs.device) - UNEDITED
             chosen = nn.functional.embedding(rows, choices).unflatten(-1, chosen.shape[1:])
-        return (outputs * chosen).to(outputs.dtype)
+        return outputs * chosen.to(outputs.dtype)
 
     return gate
 
@@ -47,7 +55,7 @@ class Engine:
         self.vocabulary = model.get_output_embeddings().weight.shape[0]
         self.budget = token_budget(model, layout, self.device)
         self.recompute = recompute
-        self.packs_trees = False
+        self.packs_trees = self.skips_layers = False
         self.batch: Batch | None = None
         self._intervention: Intervention | None = None
         self._update_hooks = ExitStack()
@@ -107,9 +115,19 @@ class Engine:
                 )
 
     @contextmanager
+    def recording_blocks(self, outputs: dict[int, Any]) -> Iterator[None]:
+        """Keep what each block returns, by layer, for `skipping_to`."""
+        with ExitStack() as hooks:
+            for layer, block in enumerate(self.layout.blocks):
+                hooks.enter_context(
+                    block.register_forward_hook(lambda _b, _i, output, at=layer: outputs.update({at: output}))
+                )
+            yield
+
+    @contextmanager
     def skipping_to(self, layer: int, output: Callable[[Batch], Any]) -> Iterator[None]:
         """Skip the blocks below `layer`, given the `output` that the last of them would return."""
-        self._shortcut = (layer, output)
+        self._shortcut = (layer if self.skips_layers else 0, output)
         try:
             yield
         finally:

@@ -1,19 +1,23 @@
-"""Faster arithmetic for a frozen model on the CPU. Each replacement computes the same function."""
+"""Faster arithmetic for the parts of a frozen model. Each replacement computes the same function."""
 
-import time
 from collections.abc import Callable
-from functools import cache, cached_property, partial
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import FastGELUActivation, NewGELUActivation
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.activations import FastGELUActivation, GELUTanh, NewGELUActivation
+from transformers.masking_utils import eager_mask
 from transformers.pytorch_utils import Conv1D
 
 from unecho.model.layout import matrix
+from unecho.model.products import FrozenLinear, onednn_pays
 
+GROUPED_ATTENTION = "unecho_grouped"
 # Packing copies each weight once per direction, for a gain of about a tenth: worth it on small models only.
 _PACKING_LIMIT_BYTES = 1 << 30
+_GELU_LANES = 16
 
 
 def override(module: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -24,77 +28,94 @@ def override(module: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
     return original
 
 
-def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-
-
-@cache
-def onednn_pays(dtype: torch.dtype) -> bool:
-    """Time oneDNN against torch's default product: on some processors it is twice as fast."""
-    x, weight = torch.ones(128, 512, dtype=dtype), torch.ones(512, 512, dtype=dtype)
-
-    def seconds(product: Callable[..., Tensor]) -> float:
-        start = time.perf_counter()
-        product(x, weight)
-        return time.perf_counter() - start
-
-    try:
-        trials = [(seconds(_onednn), seconds(nn.functional.linear)) for _ in range(12)]
-    except (RuntimeError, AttributeError):  # this build of torch has no such kernel
-        return False
-    ours, default = map(min, zip(*trials, strict=True))
-    # A near tie always goes the same way, so that timing noise does not change a run's rounding.
-    return ours < 1.5 * default
-
-
-class FrozenLinear:
-    """x @ weight.T + bias through oneDNN, with a gradient for x alone."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None, packed: bool) -> None:
-        self._weight, self.bias, self._packed = weight, bias, packed
-
-    @cached_property
-    def forward_weight(self) -> Tensor:
-        return self._prepare(self._weight)
-
-    @cached_property
-    def backward_weight(self) -> Tensor:
-        return self._prepare(self._weight.T)
-
-    def _prepare(self, weight: Tensor) -> Tensor:
-        return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 256) if self._packed else weight
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if x.requires_grad:
-            return _FrozenProduct.apply(x, self)
-        return _onednn(x, self.forward_weight, self.bias)
-
-
-class _FrozenProduct(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, linear: FrozenLinear) -> Tensor:
-        ctx.linear = linear
-        return _onednn(x, linear.forward_weight, linear.bias)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _onednn(gradient, ctx.linear.backward_weight), None
-
-
-def float32_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    weight, bias = weight.float(), None if bias is None else bias.float()
-    if weight.is_cpu and onednn_pays(torch.float32):
-        return FrozenLinear(weight, bias, packed=False)
-    return partial(nn.functional.linear, weight=weight, bias=bias)
-
-
 def accelerate_blocks(blocks: nn.Module) -> None:
     packed = sum(weight.nbytes for weight in blocks.parameters()) <= _PACKING_LIMIT_BYTES
     module: Any
     for module in blocks.modules():
-        if type(module) in (NewGELUActivation, FastGELUActivation):
-            override(module, partial(nn.functional.gelu, approximate="tanh"))
-        elif (
-            type(module) in (nn.Linear, Conv1D) and module.weight.is_cpu and onednn_pays(module.weight.dtype)
-        ):
+        if type(module) in (NewGELUActivation, FastGELUActivation, GELUTanh):
+            override(module, _tanh_gelu)
+        elif not (isinstance(getattr(module, "weight", None), Tensor) and module.weight.is_cpu):
+            continue
+        elif type(module) in (nn.Linear, Conv1D) and onednn_pays(module.weight.dtype):
             override(module, FrozenLinear(matrix(module), module.bias, packed))
+        elif type(module).__name__.endswith("RMSNorm") and module.weight.ndim == 1:
+            _shorten_backward(module)
+
+
+def _tanh_gelu(x: Tensor) -> Tensor:
+    if x.is_cpu and x.shape[-1] % _GELU_LANES == 0 and onednn_pays(x.dtype):
+        return _TanhGelu.apply(x)
+    return nn.functional.gelu(x, approximate="tanh")
+
+
+@cache
+def _identity(dtype: torch.dtype) -> Tensor:
+    return torch.eye(_GELU_LANES, dtype=dtype)
+
+
+class _TanhGelu(torch.autograd.Function):
+    """oneDNN's is several times faster than torch's, but torch offers it only as the end of a product."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        lanes = x.reshape(-1, _GELU_LANES)
+        found = torch.ops.mkldnn._linear_pointwise(lanes, _identity(x.dtype), None, "gelu", [], "tanh")
+        return found.view(x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        # The slope of the erf form is quicker, and within 0.001: less than bfloat16 rounds away at 1.
+        form = "none" if gradient.dtype == torch.bfloat16 else "tanh"
+        return torch.ops.aten.gelu_backward(gradient, *ctx.saved_tensors, approximate=form)
+
+
+def _shorten_backward(norm: Any) -> None:
+    """Give an RMS norm a fused gradient, if a probe shows that it is the usual one."""
+    epsilon = getattr(norm, "variance_epsilon", None) or getattr(norm, "eps", None) or 0.0
+    scale = norm.forward(torch.full_like(norm.weight, 1024)[None])[
+        0
+    ].float()  # some families add 1 to the weight
+    probe = torch.linspace(-0.002, 0.005, len(scale), dtype=norm.weight.dtype)[None]
+    expected = nn.functional.rms_norm(probe.float(), scale.shape, scale, epsilon)
+    if torch.allclose(norm.forward(probe).float(), expected, rtol=4 * torch.finfo(probe.dtype).eps + 1e-5):
+        own = override(norm, lambda x: _RMSNorm.apply(x, own, scale, epsilon) if x.requires_grad else own(x))
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, own: Callable[[Tensor], Tensor], scale: Tensor, epsilon: float
+    ) -> Tensor:
+        ctx.save_for_backward(x, scale)
+        ctx.epsilon = epsilon
+        return own(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        x, scale = ctx.saved_tensors
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        inverse = (length.square() / len(scale) + ctx.epsilon).rsqrt().contiguous()
+        gradient = gradient.to(x.dtype)
+        centred, _, _ = torch.ops.aten.native_layer_norm_backward(
+            gradient, x, scale.shape, torch.zeros_like(inverse), inverse, scale, None, [True, False, False]
+        )
+        # A layer norm with a mean of zero differs only in taking out this average.
+        average = (gradient @ scale.to(x.dtype))[..., None] * inverse / len(scale)
+        return centred.add_(average.to(x.dtype)), None, None, None
+
+
+def _grouped_attention(
+    _module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **options: Any
+) -> tuple[Tensor, None]:
+    """What sdpa computes. Queries that share a key head are stacked, so no key or value is repeated."""
+    rows, heads, nodes, width = query.shape
+    stacked = (rows, key.shape[1], -1)
+    scores = (query.reshape(*stacked, width) @ key.mT).view(rows, heads, nodes, -1)
+    weights = attention_mask.add(scores, alpha=options.get("scaling") or width**-0.5).softmax(-1)
+    outputs = weights.view(*stacked, key.shape[2]) @ value
+    return outputs.view(rows, heads, nodes, -1).transpose(1, 2).contiguous(), None
+
+
+AttentionInterface.register(GROUPED_ATTENTION, _grouped_attention)
+AttentionMaskInterface.register(GROUPED_ATTENTION, eager_mask)

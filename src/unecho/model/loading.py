@@ -17,6 +17,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.utils import logging
 
 from unecho.errors import UnechoError, first_line, some
+from unecho.model.kernels import GROUPED_ATTENTION
 from unecho.settings import ModelSettings
 
 ModelSource = Any
@@ -63,13 +64,20 @@ def load_model(source: ModelSource, settings: ModelSettings) -> Any:
         on_gpu = device.startswith("cuda") or (device == "auto" and torch.cuda.is_available())
         dtype = settings.dtype or ("bfloat16" if on_gpu else "float32")
         model = read_checkpoint(name, settings.trust_remote_code, dtype=dtype, device_map=device)
-    soft_capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
-    # sdpa would drop the cap, and its 16-bit backward pass is slow on the CPU.
-    if soft_capped or (model.device.type == "cpu" and model.dtype != torch.float32):
-        model.set_attn_implementation("eager")
-    elif model.config._attn_implementation not in ("eager", "sdpa"):  # the others take no tree mask
-        model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")
+    model.set_attn_implementation(_attention_for(model))
     return model.eval().requires_grad_(False)
+
+
+def _attention_for(model: Any) -> str:
+    """The quickest way that takes a tree mask and computes what the model's own does."""
+    current = model.config._attn_implementation
+    if not model._can_set_attn_implementation():
+        return current
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None) or not model._supports_sdpa:
+        return "eager"
+    if model.device.type == "cpu" and model.dtype != torch.float32:
+        return GROUPED_ATTENTION  # sdpa is slow here, above all in its backward pass
+    return current if current == "eager" else "sdpa"
 
 
 def read_checkpoint(name: str, trust_remote_code: bool, **options: Any) -> Any:

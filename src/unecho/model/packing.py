@@ -52,6 +52,13 @@ class Batch:
     owners: np.ndarray
     """Each read's index into the asks. An ask's reads are adjacent and in order."""
 
+    def path(self, node: int) -> tuple[int, Tensor]:
+        """The row of a flat node, and the column of each token of its sequence."""
+        row, column = divmod(node, self.ids.shape[1])
+        if self.ends is None:
+            return row, torch.arange(column + 1, device=self.ids.device)
+        return row, (self.ends[row, : column + 1] > column).nonzero()[:, 0]
+
     def mask(self, dtype: torch.dtype) -> Tensor | None:
         if self.ends is None:
             return None
@@ -80,8 +87,7 @@ def pack(
     """Batches of at most `budget` nodes for the chosen asks. No row branches past `tree_width` nodes."""
     entries = _sorted_entries(asks, chosen)
     one_pass = sum(entry.length - entry.shared for entry in entries) <= budget
-    widths = range(32, ROW_WIDTH + 1, 4) if one_pass and tree_width else [ROW_WIDTH]
-    rows = min((_fill_rows(entries, width, tree_width) for width in widths), key=_padded_cost)
+    rows = _least_padded(entries, tree_width) if one_pass else _fill_rows(entries, ROW_WIDTH, tree_width)
     rows.sort(key=lambda row: -row.size)
     while rows:
         fitting = rows[: max(1, budget // rows[0].size)]
@@ -125,6 +131,20 @@ def _fill_rows(entries: list[_Entry], width: int, tree_width: int) -> list[_Row]
         row.entries.append(entry)
         row.size += new
     return rows
+
+
+def _least_padded(entries: list[_Entry], tree_width: int) -> list[_Row]:
+    """Rows for a single pass, where each is padded to the widest."""
+    layouts = [_fill_rows(entries, width, tree_width) for width in range(32, ROW_WIDTH + 1, 8)]
+    evened = [rows for rows in map(_paired, layouts) if max(row.size for row in rows) <= tree_width]
+    return min(layouts + evened, key=_padded_cost)
+
+
+def _paired(rows: list[_Row]) -> list[_Row]:
+    """Join the narrowest row to the widest, and so on inwards."""
+    rows = sorted(rows + [_Row()] * (len(rows) % 2), key=lambda row: row.size)
+    pairs = zip(rows[: len(rows) // 2], reversed(rows), strict=False)
+    return [_Row(narrow.entries + wide.entries, narrow.size + wide.size) for narrow, wide in pairs]
 
 
 def _padded_cost(rows: list[_Row]) -> float:

@@ -1,0 +1,56 @@
+"""Divide scoring into chunks: units of saved work whose asks share as much as they can."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from unecho.edits import Edit
+from unecho.model.packing import Ask
+
+Job = tuple[Edit, Sequence[Ask]]
+# The size of a chunk, in token budgets before prefixes are shared. One that runs many rounds is smaller.
+_BUDGETS, _BUDGETS_IN_ROUNDS, _MOST_ROUNDS = 16, 8, 24
+
+
+class Chunk(NamedTuple):
+    jobs: list[list[int]]
+    """By round, then by variant. Variants sit side by side in a pass, and rounds take turns on it."""
+    indices: list[list[int]]
+    """For each variant, the asks of its job that are in this chunk."""
+
+
+def chunks(jobs: Sequence[Job], budget: int) -> Iterator[Chunk]:
+    """Jobs that fill a pass with the same asks become rounds. The others become variants."""
+    alike: dict[object, list[int]] = defaultdict(list)
+    for job, (edit, asks) in enumerate(jobs):
+        fills_a_pass = sum(map(len, {ask.ids for ask in asks})) >= budget
+        alike[tuple(asks) if fills_a_pass and not edit.updates else job].append(job)
+    alone = [group[0] for group in alike.values() if len(group) == 1]
+    for part in _cut(jobs, alone, _BUDGETS * budget):
+        yield Chunk([list(part)], list(part.values()))
+    for group in (group for group in alike.values() if len(group) > 1):
+        for part in _cut(jobs, group[:1], _BUDGETS_IN_ROUNDS * budget):
+            for start in range(0, len(group), _MOST_ROUNDS):
+                yield Chunk([[job] for job in group[start : start + _MOST_ROUNDS]], list(part.values()))
+
+
+def _cut(jobs: Sequence[Job], chosen: list[int], tokens: int) -> Iterator[dict[int, list[int]]]:
+    """Indices of asks by job, in sorted order so that a part's prompts share prefixes."""
+    part: dict[int, list[int]] = {}
+    size, previous = 0, None
+    for job in chosen:
+        edit, asks = jobs[job]
+        if part and edit.updates != jobs[next(iter(part))][0].updates:  # a pass has one set of weights
+            yield part
+            part, size = {}, 0
+        for index in sorted(range(len(asks)), key=asks.__getitem__):
+            ask = asks[index]
+            if ask.prompt != previous:
+                if size >= tokens:
+                    yield part
+                    part, size = {}, 0
+                size += len(ask.prompt) + len(ask.answer)
+            part.setdefault(job, []).append(index)
+            previous = ask.prompt
+    if part:
+        yield part

@@ -1,0 +1,73 @@
+"""Matrix products with frozen weights on the CPU, through oneDNN."""
+
+import time
+from collections.abc import Callable
+from functools import cache, cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+@cache
+def onednn_pays(dtype: torch.dtype) -> bool:
+    """Time oneDNN against torch's default product: on some processors it is twice as fast."""
+    x, weight = torch.ones(128, 512, dtype=dtype), torch.ones(512, 512, dtype=dtype)
+
+    def seconds(product: Callable[..., Tensor]) -> float:
+        start = time.perf_counter()
+        product(x, weight)
+        return time.perf_counter() - start
+
+    try:
+        trials = [(seconds(_onednn), seconds(nn.functional.linear)) for _ in range(12)]
+    except (RuntimeError, AttributeError):  # this build of torch has no such kernel
+        return False
+    ours, default = map(min, zip(*trials, strict=True))
+    # A near tie always goes the same way, so that timing noise does not change a run's rounding.
+    return ours < 1.5 * default
+
+
+class FrozenLinear:
+    """x @ weight.T + bias through oneDNN, with a gradient for x alone."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, packed: bool) -> None:
+        self._weight, self.bias, self._packed = weight, bias, packed
+
+    @cached_property
+    def forward_weight(self) -> Tensor:
+        return self._prepare(self._weight)
+
+    @cached_property
+    def backward_weight(self) -> Tensor:
+        return self._prepare(self._weight.T)
+
+    def _prepare(self, weight: Tensor) -> Tensor:
+        return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 256) if self._packed else weight
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.requires_grad:
+            return _FrozenProduct.apply(x, self)
+        return _onednn(x, self.forward_weight, self.bias)
+
+
+class _FrozenProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, linear: FrozenLinear) -> Tensor:
+        ctx.linear = linear
+        return _onednn(x, linear.forward_weight, linear.bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _onednn(gradient, ctx.linear.backward_weight), None
+
+
+def float32_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    weight, bias = weight.float(), None if bias is None else bias.float()
+    if weight.is_cpu and onednn_pays(torch.float32):
+        return FrozenLinear(weight, bias, packed=False)
+    return partial(nn.functional.linear, weight=weight, bias=bias)
