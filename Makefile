@@ -27,5 +27,5 @@ test: lint
 	$(BIN)/pytest
 
 bench: .venv/installed .venv-bench/installed
-	.venv-bench/bin/python benchmarks/speed.py $(STUDIES)
+	.venv-bench/bin/python benchmarks/speed.py $(OPTIONS)
 	$(BIN)/python benchmarks/commands.py

@@ -1,40 +1,38 @@
 """unecho beside TransformerLens, nnsight and plain hooks. Each tool runs in a process of its own.
 
-    python benchmarks/speed.py [STUDY_FOLDER...]
-
-With the folders of finished studies, it also estimates the peers' time for those studies.
+python benchmarks/speed.py [--models ID...] [--dtypes NAME...] [--no-studies] [--keep FOLDER] [--lre PATH]
 """
 
 import resource
-import sys
+from argparse import ArgumentParser
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import product
 from multiprocessing import get_context
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
 from peers import PEERS
 from transformers import AutoConfig, AutoTokenizer
+from whole_study import study_row, time_study
 from workloads import Ours, Theirs, Work, timed
 
-from unecho.model import kernels
+from unecho.model import products
 from unecho.model.tokens import Tokens
-from unecho.runs import Run
 from unecho.settings import ModelSettings
 from unecho.workflows.lab import Lab
 
 MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M")
-STUDY_SEARCH_STEPS = 19 * 450 + 5 * 650 + 3 * 8 * 300
 
 
 def product_rate(dtype):
     """The best that this machine does on a large matrix product, in operations a second."""
     x, weight = torch.randn(2048, 1024).to(dtype), torch.randn(1024, 1024).to(dtype)
-    products = [partial(torch.nn.functional.linear, x, weight)]
-    products += [partial(kernels.FrozenLinear(weight, None, packed=True), x)] * kernels.onednn_pays(dtype)
-    return 2 * 2048 * 1024 * 1024 / min(timed(each)[0] for each in products * 15)
+    ways = [partial(torch.nn.functional.linear, x, weight)]
+    ways += [partial(products.FrozenLinear(weight, None, packed=True), x)] * products.onednn_pays(dtype)
+    return 2 * 2048 * 1024 * 1024 / min(timed(each)[0] for each in ways * 15)
 
 
 def time_ours(model, dtype, work):
@@ -42,15 +40,15 @@ def time_ours(model, dtype, work):
         Ours(Lab.open(model, None, ModelSettings(dtype=dtype, device="cpu", quiet=True), None).scorer, work),
         product_rate(getattr(torch, dtype)),
     )
-    operations, onednn = [], kernels._onednn
+    operations, onednn = [], products._onednn
 
     def counted(x, weight, bias=None):
         operations.append(2 * x.numel() * weight.shape[0])
         return onednn(x, weight, bias)
 
-    kernels._onednn = counted
-    ours.search(2)
+    products._onednn = counted
     for kind, _ in Theirs.BATCH_SIZES:
+        ours.warm_up(kind)
         operations.clear()
         seconds, (units, values) = timed(getattr(ours, kind))
         yield {
@@ -67,84 +65,65 @@ def time_peer(tool, model, dtype, work):
     theirs.source_outputs()
     for kind, sizes in Theirs.BATCH_SIZES:
         trials = [(timed(partial(getattr(theirs, kind), size)), size) for size in sizes]
-        ms, size, values = min(
-            (1000 * seconds / units, size, values) for (seconds, (units, values)), size in trials
-        )
+        _, size = min((seconds / units, size) for (seconds, (units, _)), size in trials)
+        again = [timed(partial(getattr(theirs, kind), size)) for _ in range(2)]
+        seconds, (units, values) = min(again, key=lambda trial: trial[0])
+        ms = 1000 * seconds / units
         yield {"work": kind, "ms": ms, "values": values, "batch": size}
 
 
 def time_tool(tool, model, dtype, work):
     rows = list(time_ours(model, dtype, work) if tool == "unecho" else time_peer(tool, model, dtype, work))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    return [{"model": model, "dtype": dtype, "tool": tool, "peak_gb": peak, **row} for row in rows]
+    return [{"tool": tool, "peak_gb": peak, **row} for row in rows]
 
 
-def study_ratio(run, ms):
-    """The faster peer's time for the searches and one-distractor scoring alone, over our whole time."""
-    valid = run["recovery_cases"].query("circuit == 'random'")["case"].nunique()
-    circuits = run["circuit_cases"].query(
-        "circuit in ['family', 'subtype', 'family-residual', 'frequency', 'rare', 'mix']"
-    )
-    # The last term counts the six other combinations of G, F and S, and two smaller budgets of five circuits.
-    scored = (
-        len(run["cases"])
-        + len(run["transfer_cases"])
-        + len(run["recovery_cases"])
-        + len(circuits)
-        + 16 * valid
-    )
-    rates = ms.loc[run.record.model.name, run.record.model.dtype][["TransformerLens", "nnsight"]].min(axis=1)
-    theirs = (STUDY_SEARCH_STEPS * rates["search"] + scored * rates["scoring"]) / 1000
-    ours = sum(stage.seconds for stage in run.record.stages.values())
-    return (
-        f"{run.record.model.name}: study {ours / 60:.1f} min, peer at least {theirs / 60:.0f} min: "
-        f"{theirs / ours:.1f}x"
-    )
+def alone(work, *arguments):
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(work, *arguments).result()
 
 
-def measure():
-    rows = []
-    for model, dtype in product(MODELS, ("float32", "bfloat16")):
-        config = AutoConfig.from_pretrained(model)
-        work = Work.of(
-            Tokens(AutoTokenizer.from_pretrained(model), 1024),
-            config.num_hidden_layers,
-            config.num_attention_heads,
-        )
-        for tool in ("unecho", *PEERS):
-            with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                rows += process.submit(time_tool, tool, model, dtype, work).result()
-    return rows
-
-
-def show(rows):
-    table = pd.DataFrame(rows).set_index(["model", "dtype", "work"]).sort_index()
-    ours = table.query("tool == 'unecho'")
+def compare(model, dtype, options):
+    config, tokens = AutoConfig.from_pretrained(model), Tokens(AutoTokenizer.from_pretrained(model), 1024)
+    work = Work.of(tokens, config.num_hidden_layers, config.num_attention_heads)
+    rows = [row for tool in ("unecho", *PEERS) for row in alone(time_tool, tool, model, dtype, work)]
+    table = pd.DataFrame(rows).set_index("work")
+    ours, ms = table.query("tool == 'unecho'"), table.pivot(columns="tool", values="ms")
+    peer = ms[["TransformerLens", "nnsight"]].min(axis=1)
     table["difference"] = [
         np.abs(np.array(row["values"]) - ours["values"][key]).max(initial=0) for key, row in table.iterrows()
     ]
-    ms = table.pivot(columns="tool", values="ms")
-    summary = ms.assign(
-        speedup=ms[["TransformerLens", "nnsight"]].min(axis=1) / ms["unecho"], share_of_rate=ours["share"]
+    theirs = table.query("tool != 'unecho'")
+    print(f"\n{model} in {dtype}")
+    show(
+        "Milliseconds for one search step, case, prompt or patch",
+        ms.assign(speedup=peer / ms["unecho"], share_of_rate=ours["share"]).round(2),
     )
-    print("Milliseconds for one search step, case, prompt or patch", summary.round(2).to_string(), sep="\n")
-    for column, title in {
-        "batch": "Best batch size",
-        "difference": "Largest difference from unecho's values",
-    }.items():
-        print(
-            title,
-            table.query("tool != 'unecho'").pivot(columns="tool", values=column).round(4).to_string(),
-            sep="\n",
-        )
-    print(
-        "Peak memory in GB",
-        table.pivot_table(index=["model", "dtype"], columns="tool", values="peak_gb").round(1).to_string(),
-        sep="\n",
+    show("Best batch size", theirs.pivot(columns="tool", values="batch"))
+    show(
+        "Largest difference from unecho's values", theirs.pivot(columns="tool", values="difference").round(4)
     )
-    for folder in sys.argv[1:]:
-        print(study_ratio(Run.open(folder), ms))
+    show("Peak memory in GB", table.groupby("tool")["peak_gb"].max().round(1))
+    if not options.no_studies:
+        out = options.keep and options.keep / f"{Path(model).name}-{dtype}"
+        study = alone(time_study, model, dtype, out, options.lre)
+        length = np.mean([len(gold.prompt) for gold, _ in work.tests[work.checked_cases]])
+        show("The whole study", pd.Series(study_row(study, peer, length)).round(2))
+
+
+def show(title, table):
+    print(title, table.to_string(), sep="\n", flush=True)
 
 
 if __name__ == "__main__":
-    show(measure())
+    parser = ArgumentParser()
+    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--dtypes", nargs="+", default=("float32", "bfloat16"))
+    parser.add_argument("--no-studies", action="store_true")
+    parser.add_argument("--keep", type=Path, help="a new folder for the studies' runs")
+    parser.add_argument("--lre", type=Path)
+    chosen = parser.parse_args()
+    if chosen.keep and chosen.keep.exists():
+        parser.error("--keep must be a new folder, or finished stages would be skipped")
+    for pair in product(chosen.models, chosen.dtypes):
+        compare(*pair, chosen)

@@ -81,11 +81,15 @@ class Ours:
     def __init__(self, scorer, work):
         self.scorer, self.work = scorer, work
 
+    def warm_up(self, kind):
+        """oneDNN compiles a kernel for each new shape. Peers are timed on a repeat as well."""
+        self.scoring(1) if kind == "scoring" else getattr(self, kind)()
+
     def search(self, steps=8):
         run_searches(self.scorer, [replace(search, steps=steps) for search in self.work.searches])
         return steps * len(self.work.searches), []
 
-    def scoring(self, sets=1):
+    def scoring(self, sets=20):
         names = self.scorer.engine.layout.heads
         found = margins(
             self.scorer,
@@ -94,8 +98,8 @@ class Ours:
         return sets * len(self.work.tests), found[0][self.work.checked_cases]
 
     def induction(self):
-        prompts = self.work.prompts[::3]
-        return len(prompts), attention_scores(self.scorer, prompts)[::5, :, 0]
+        prompts = self.work.prompts
+        return len(prompts), attention_scores(self.scorer, prompts)[::15, :, 0]
 
     def patching(self):
         pairs = self.work.pairs[:CHECKED_PAIRS]
