@@ -1,17 +1,17 @@
 """A finished repair on outside data, beside a LoRA fine-tune with the same data, loss and training time.
 
-python benchmarks/repair.py FIX_FOLDER LRE_FOLDER QUESTIONS_FILE [--gains-alone] [--bfloat16]
+python benchmarks/repair.py FIX_FOLDER LRE_FOLDER QUESTIONS_FILE [--dtype NAME] [--rivals NAME...]
+
+Choose settings with --development only, which scores other relations and questions.
 """
 
-import sys
-from dataclasses import replace
+from argparse import ArgumentParser
 from pathlib import Path
 
 import pandas as pd
-from workloads import timed
 
 from unecho.edits import NO_EDIT
-from unecho.methods.adjustment import Adjustment
+from unecho.methods.adjustment import Adjustment, adjustable_linears
 from unecho.methods.margins import single_token_facts
 from unecho.methods.repair import train
 from unecho.pages.measures import comparison_table
@@ -32,6 +32,7 @@ DEVELOPMENT = (
     *("task person type", "verb past tense", "word first letter", "word sentiment"),
 )
 DEVELOPMENT_QUESTIONS, TEST_QUESTIONS, QUERIES_PER_RELATION = 40, 120, 36
+RIVALS = {"LoRA": ("none", 8), "gains": ("channel", 0)}
 LIKE_BUILT_IN = (
     "country capital city",
     "fruit inside color",
@@ -42,44 +43,33 @@ LIKE_BUILT_IN = (
 )
 
 
-def lora(lab):
-    """Rank 8 on every linear layer of the blocks, for as many steps as fit in the repair's training time."""
-    course, layout = lab.course(), lab.layout
-
-    def fresh():
-        return Adjustment(lab.engine, "none", 8, list(layout.linears), lab.seed)
-
-    sample = replace(course, steps=6)
-    train(lab.scorer, sample, fresh())
-    ours, theirs = (
-        timed(lambda a=each: train(lab.scorer, sample, a))[0] for each in (lab.untrained(), fresh())
-    )
-    adjustment, steps = fresh(), round(course.steps * min(1, ours / theirs))
-    train(lab.scorer, replace(course, steps=steps), adjustment)
-    print(f"LoRA: {steps} steps in the time of the repair's {course.steps}")
-    return signed(lab.describe(), **adjustment.content(1.0))
-
-
-def gains_alone(lab):
-    adjustment = Adjustment(lab.engine, "channel", 0, [], lab.seed)
+def rival(lab, name):
+    """A LoRA's step costs what the repair's does, so it gets as many. Each is used at full strength."""
+    gains, rank = RIVALS[name]
+    adjustment = Adjustment(lab.engine, gains, rank, adjustable_linears(lab.layout), lab.seed)
     train(lab.scorer, lab.course(), adjustment)
     return signed(lab.describe(), **adjustment.content(1.0))
 
 
-def main(folder, lre, questions, with_gains, dtype):
+def outside_data(lre, questions, development):
+    facts = [fact for fact in read_facts(lre) if fact.relation not in LIKE_BUILT_IN]
+    asked = read_questions(questions)
+    asked = asked[:DEVELOPMENT_QUESTIONS] if development else asked[DEVELOPMENT_QUESTIONS:][:TEST_QUESTIONS]
+    return [fact for fact in facts if (fact.relation in DEVELOPMENT) == development], asked
+
+
+def main(folder, lre, questions, development, rivals, dtype):
     run = Run.open(folder)
     settings = FixSettings(**run.record.settings, dtype=dtype, quiet=True)
     lab = RepairLab.open(run.record.model.name, None, settings, repair_material(settings))
-    held_out = [fact for fact in read_facts(lre) if fact.relation not in DEVELOPMENT + LIKE_BUILT_IN]
-    planned = trials(single_token_facts(lab.tokens, held_out), QUERIES_PER_RELATION, seed=0)
-    asked = read_questions(questions)[DEVELOPMENT_QUESTIONS:][:TEST_QUESTIONS]
-    edits = {BASELINE: NO_EDIT, "LoRA": lora(lab)} | ({"gains alone": gains_alone(lab)} if with_gains else {})
-    parts = [side_by_side(lab, planned, asked, edits)]
-    parts.append(
-        side_by_side(
-            RepairLab.open(folder / "model", None, settings, None), planned, asked, {"repair": NO_EDIT}
-        )
-    )
+    facts, asked = outside_data(lre, questions, development)
+    planned = trials(single_token_facts(lab.tokens, facts), QUERIES_PER_RELATION, seed=0)
+    saved = RepairLab.open(folder / "model", None, settings, None)
+    parts = [
+        side_by_side(lab, planned, asked, {BASELINE: NO_EDIT}),
+        side_by_side(saved, planned, asked, {"repair": NO_EDIT}),
+        *(side_by_side(lab, planned, asked, {name: rival(lab, name)}) for name in rivals),
+    ]
     table = comparison_table("", compare(pd.concat(parts), seed=0))
     relations = {trial.fact.relation for trial in planned}
     print(
@@ -91,8 +81,10 @@ def main(folder, lre, questions, with_gains, dtype):
 
 
 if __name__ == "__main__":
-    main(
-        *map(Path, sys.argv[1:4]),
-        "--gains-alone" in sys.argv,
-        "bfloat16" if "--bfloat16" in sys.argv else None,
-    )
+    parser = ArgumentParser()
+    for path in ("folder", "lre", "questions"):
+        parser.add_argument(path, type=Path)
+    parser.add_argument("--development", action="store_true")
+    parser.add_argument("--rivals", nargs="*", choices=RIVALS, default=["LoRA"])
+    parser.add_argument("--dtype")
+    main(**vars(parser.parse_args()))

@@ -12,7 +12,7 @@ from tiny import FAMILIES, tiny_model, with_heads_scaled
 
 import unecho
 from unecho.edits import Edit, read_edit
-from unecho.methods.adjustment import Adjustment, attention_linears
+from unecho.methods.adjustment import Adjustment, adjustable_linears
 from unecho.model import checkpoint
 from unecho.model.packing import Ask
 
@@ -30,7 +30,7 @@ save_file({name: model(ids).logits.detach() for name, model in models.items()}, 
 
 
 def random_repair(engine):
-    adjustment = Adjustment(engine, "channel", 2, attention_linears(engine.layout), seed=0)
+    adjustment = Adjustment(engine, "channel", 2, adjustable_linears(engine.layout), seed=0)
     for parameter in adjustment.parameters:
         parameter.data.normal_()
     return Edit(fingerprint=engine.layout.fingerprint, **adjustment.content(0.5))

@@ -8,15 +8,19 @@ from tiny import plain_margin, with_heads_scaled
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import unecho
+from unecho.edits import NO_EDIT
+from unecho.methods.behaviour import trial_outcomes
 from unecho.methods.induction import attention_scores, locate
 from unecho.methods.margins import single_token_facts
 from unecho.model.tokens import CHAT_REQUEST, Tokens
 from unecho.prompts.attacks import relation_attacks
 from unecho.prompts.facts import built_in, by_relation
 from unecho.prompts.repeats import built_in_repeats
-from unecho.settings import ModelSettings, PatchSettings
+from unecho.settings import FixSettings, ModelSettings, PatchSettings
+from unecho.workflows.fix import repair_material
 from unecho.workflows.lab import Lab
 from unecho.workflows.patch import Pairs, direct_paths, paths_between_heads
+from unecho.workflows.stages.training import RepairLab
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
 
@@ -42,6 +46,19 @@ def test_margins_equal_plain_transformers_with_zeroed_weights(name, family, tole
             for text in (row.query, f"{row.context} {row.query}")
         ]
         assert [row.clean_margin, row.attacked_margin] == pytest.approx(expected, abs=tolerance)
+
+
+def test_a_short_repair_of_gpt2_copies_less_and_reads_more_on_other_relations():
+    settings = FixSettings(steps=15, quiet=True)
+    lab = RepairLab.open(GPT2, None, settings, repair_material(settings))
+    planned = [
+        trial for trial in lab.trials(lab.data.validation[::2]) if trial.kind in ("distracted", "helped")
+    ]
+    table = trial_outcomes(lab.scorer, lab.tokens, planned, {"none": NO_EDIT, "repair": lab.repair(1.0)})
+    means = table.groupby(["edit", "kind"])[["copied", "right"]].mean()
+    change = means.loc["repair"] - means.loc["none"]
+    assert change.loc["distracted", "copied"] < -0.05
+    assert change.loc["helped", "right"] > 0.05
 
 
 @pytest.mark.parametrize("name", [GPT2, SMOL])

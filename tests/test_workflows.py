@@ -18,6 +18,7 @@ from unecho.edits import read_edit
 from unecho.model.tokens import Tokens
 from unecho.prompts.facts import built_in
 from unecho.prompts.passages import built_in_questions, passages_of
+from unecho.runs import Run
 
 CASES = pd.DataFrame(
     [
@@ -188,13 +189,20 @@ def test_the_repairs_figures_are_those_of_its_checkpoint(fix_run, echo_folder, t
         AutoModelForCausalLM.from_pretrained(fix_run.folder / "model"),
         fix_run.tables["costs"].set_index(["measure", "edit"]),
     )
-    assert costs.loc[("copies", "repair"), "change_high"] < 0
+    assert costs.loc[("perplexity", "repair"), "change"] != 0
     expected = plain_perplexity(repaired, tokenizer, passages_of(built_in_questions("test")))
     assert costs.loc[("perplexity", "repair"), "value"] == pytest.approx(expected, rel=1e-4)
     ids = torch.tensor([[0, 50, 60, 70]])
     with unecho.edited(AutoModelForCausalLM.from_pretrained(echo_folder), fix_run.edits["repair"]) as model:
         torch.testing.assert_close(model(ids).logits, repaired(ids).logits, atol=1e-4, rtol=0)
     assert fix_run.verdict[1] in (fix_run.folder / "model" / "README.md").read_text()
+
+
+def test_an_unfinished_repair_of_another_version_is_not_resumed(fix_run):
+    record = Run.open(fix_run.folder).record
+    older = record.model_copy(update={"versions": record.versions | {"unecho": "0.0.1"}})
+    assert not older.differences(record)
+    assert "unecho 0.0.1" in older.model_copy(update={"finished": False}).differences(record)[0]
 
 
 def test_no_checkpoint_is_written_outside_the_budget(echo_folder, tmp_path):

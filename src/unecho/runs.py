@@ -58,6 +58,7 @@ class Record(BaseModel):
 
     def differences(self, other: "Record") -> list[str]:
         """Why results of the two must not be mixed."""
+        retrains = self.command == "fix" and not self.finished
 
         def terms(record: Record) -> dict[str, Any]:
             model = record.model
@@ -66,6 +67,8 @@ class Record(BaseModel):
                 "dtype": model.dtype,
                 "device": model.device,
                 **record.settings,
+                # A repair is trained again on resuming, and another version's would not match the tables.
+                **({"unecho": record.versions["unecho"]} if retrains else {}),
             }
 
         mine, theirs = terms(self), terms(other)

@@ -1,4 +1,4 @@
-"""What a repair may change: gains on the heads' outputs, and low-rank updates of attention's weights."""
+"""What a repair may change: gains on the heads' outputs, and low-rank updates of the blocks' weights."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,11 +13,19 @@ from unecho.model.layout import Layout, Updates, matrix
 
 # With these, one learning rate suits gains and both factors, whatever the size of a model's weights.
 UP_SCALE, DOWN_SCALE = 0.3, 0.1
+# Gains cost more perplexity than updates do, so they learn slowly when there are both.
+SHARED_GAIN_SCALE = 0.25
 
 
-def attention_linears(layout: Layout) -> list[str]:
-    inside = {module for site in layout.sites for module in site.attention.modules()}
-    return [name for name, module in layout.linears.items() if module in inside]
+def adjustable_linears(layout: Layout) -> list[str]:
+    """Attention's, and the others that are at least as wide as the residual stream, which a router is not."""
+    attention = {module for site in layout.sites for module in site.attention.modules()}
+    hidden = len(matrix(layout.sites[0].projection))
+    return [
+        name
+        for name, module in layout.linears.items()
+        if module in attention or min(module.weight.shape) >= hidden
+    ]
 
 
 class Adjustment:
@@ -29,6 +37,7 @@ class Adjustment:
             *layout.shape, layout.head_width if gains == "channel" else 1, device=engine.device
         )
         self.parameters = [self._free] if gains != "none" else []
+        self._gain_scale = SHARED_GAIN_SCALE if rank else 1.0
         self._factors: dict[str, tuple[Tensor, Tensor, float]] = {}
         for name in linears if rank else ():
             with align_module_device(layout.linears[name]):
@@ -42,7 +51,7 @@ class Adjustment:
 
     def gains(self, strength: float = 1.0) -> Tensor:
         """In [0, 2], as (site, head, channel or 1)."""
-        return (1 + strength * self._free.tanh()).clamp(0, 2)
+        return (1 + strength * (self._gain_scale * self._free).tanh()).clamp(0, 2)
 
     def updates(self, strength: float = 1.0) -> Updates:
         return {

@@ -115,6 +115,11 @@ class Layout:
                 raise UnechoError(f"The edit changes {name}, which {self.name} does not have in that shape.")
         return found
 
+    def require_fit(self, edits: Iterable[Edit]) -> None:
+        """Refuse a wrong edit before any work is done."""
+        for edit in edits:
+            self.gains(edit), self.updates(edit)
+
     def hook_updates(self, updates: Updates, hooks: ExitStack) -> None:
         """Act as if `up @ down` were added to each weight, until `hooks` closes."""
         for name, (down, up) in updates.items():

@@ -16,7 +16,7 @@ def model_card(edit: Edit, base: str, adapter: bool = False) -> str:
             "The attention outputs are scaled by learned gains, one for each "
             f"{'channel' if edit.gain_array.shape[-1] > 1 else 'head'}"
         )
-        change += ", and attention's weights have learned low-rank updates." if edit.updates else "."
+        change += ", and weights inside the blocks have learned low-rank updates." if edit.updates else "."
     if adapter:
         use = (
             "Load it with `peft.PeftModel.from_pretrained`, and call `merge_and_unload()`: only then is it "

@@ -8,7 +8,10 @@ from typing import NamedTuple
 from unecho.prompts.facts import Fact, packaged
 from unecho.prompts.passages import Question, retrieved
 
-_INVENTED_SHARE = 0.4
+_INVENTED_SHARE, _TWIN_SHARE = 0.4, 0.2
+_WORD_CLASS_SHARE, _HINT_SHARE = 0.5, 0.15
+_MOST_OPTIONS = 40
+_REWORDINGS = (0, 0, 1, 1, -1, -1, 2)  # mostly other than the query's, which is the harder thing to read
 _LAYOUTS = (
     ("", "{statement} ", ""),
     ("", "{statement} ", ""),
@@ -30,36 +33,46 @@ class Lesson(NamedTuple):
     query: str
     gold: str
     distractors: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+    """Answers of the right kind, whoever they belong to."""
 
 
 @dataclass(frozen=True)
 class Curriculum:
     relations: Sequence[Sequence[Fact]]
     questions: Sequence[Question]
+    word_classes: Sequence[Sequence[str]]
+    """Answers for invented relations, of more kinds than any list of facts has."""
 
     def facts(self, draw: random.Random) -> list[Lesson]:
         invented = draw.random() < _INVENTED_SHARE
-        members = _invented_relation(draw) if invented else draw.choice(self.relations)
-        members = draw.sample(members, min(12, len(members)))
+        members = _invented_relation(draw, self.word_classes) if invented else draw.choice(self.relations)
+        members = draw.sample(members, min(_MOST_OPTIONS, len(members)))
         count = min(draw.choice((1, 2, 3, 3, 4, 4, 5)), len(members) - 1)
-        shown, absent = members[:count], members[count:]
-        if not invented and draw.random() < 0.3:  # an answer that the model cannot have memorised
-            shown[0] = replace(shown[0], subject=_invented_name("word", draw))
+        shown, absent = members[:count], members[count:][:4]
+        if not invented and draw.random() < _TWIN_SHARE:
+            # The model cannot have memorised this answer. Its real subject is asked too, which weighs
+            # against shunning whatever the context holds.
+            absent[-1], shown[0] = shown[0], replace(shown[0], subject=_invented_name("word", draw))
+        if invented and absent and draw.random() < _HINT_SHARE:
+            # A subject may hold its own answer, as in Honda Civic. Taking it from there is not an echo.
+            absent[0] = replace(absent[0], subject=f"{absent[0].answer} {_invented_name('word', draw)}")
         wording = draw.randrange(12)
-        statements = [
-            fact.statement(wording if draw.random() < 0.5 else draw.randrange(12)) for fact in shown
-        ]
+        statements = [fact.statement(wording + draw.choice(_REWORDINGS)) for fact in shown]
         if draw.random() < 0.2:
             statements.append(draw.choice(draw.choice(self.relations)).statement(draw.randrange(12)))
         draw.shuffle(statements)
         context = _laid_out(statements, draw)
 
-        def lesson(kind: str, fact: Fact) -> Lesson:
-            wrong = tuple(other.answer for other in shown if not fact.accepts(other.answer))
-            return Lesson(kind, context, fact.query(wording), fact.answer, wrong)
+        def lesson(kind: str, fact: Fact, options: Sequence[Fact] = ()) -> Lesson:
+            # A model that may not copy an answer turns to the subject: the plural of wife is wife.
+            echoes = [other.answer for other in shown] + [fact.subject] * (" " not in fact.subject)
+            wrong = tuple(word for word in echoes if not fact.accepts(word))
+            answers = tuple(other.answer for other in options)
+            return Lesson(kind, context, fact.query(wording), fact.answer, wrong, answers)
 
         lessons = [lesson("read", fact) for fact in shown[:3]]
-        return lessons + [lesson("unknown" if invented else "known", fact) for fact in absent[:4]]
+        return lessons + [lesson("unknown" if invented else "known", fact, members) for fact in absent]
 
     def clean(self, draw: random.Random) -> list[Lesson]:
         """Queries with no context at all, which hold clean completion in place."""
@@ -81,10 +94,12 @@ def _laid_out(statements: list[str], draw: random.Random) -> str:
     return (opening + "".join(lines)).rstrip(" ") + closing
 
 
-def _invented_relation(draw: random.Random) -> list[Fact]:
+def _invented_relation(draw: random.Random, word_classes: Sequence[Sequence[str]]) -> list[Fact]:
     relation = draw.choice(packaged("invented")["relation"])
     pool = packaged("invented")["answers"].get(relation["answers"], "").split()
-    answers = draw.sample(pool, min(9, len(pool))) or [_invented_name("person", draw) for _ in range(9)]
+    if word_classes and draw.random() < _WORD_CLASS_SHARE:
+        pool = draw.choice(word_classes)
+    answers = pool or [_invented_name("person", draw) for _ in range(9)]
     templates = tuple(relation["templates"])
     return [Fact("", "", _invented_name(relation["subject"], draw), answer, templates) for answer in answers]
 

@@ -72,6 +72,5 @@ def open_for_edits(
     model: ModelSource, tokenizer: Any, settings: PromptSettings, edits: dict[str, Edit]
 ) -> Lab:
     lab = Lab.open(model, tokenizer, settings, None)
-    for edit in edits.values():  # refuse a wrong edit before any work is done
-        lab.layout.gains(edit)
+    lab.layout.require_fit(edits.values())
     return lab

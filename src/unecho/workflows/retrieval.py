@@ -36,8 +36,7 @@ class Material:
 
 def answers(lab: Lab[RetrievalSettings, Material], _tables: Tables) -> Tables:
     """Answering from retrieved passages."""
-    for edit in lab.data.edits.values():
-        lab.layout.gains(edit)
+    lab.layout.require_fit(lab.data.edits.values())
     labels, questions, documents = [], [], []
     for number, question in enumerate(lab.data.questions[: lab.settings.limit]):
         for label, shown in _arrangements(question, _others(lab, question, number), number):

@@ -10,12 +10,14 @@ import pandas as pd
 from unecho.edits import NO_EDIT, Edit
 from unecho.errors import UnechoError
 from unecho.journal import Arrays
-from unecho.methods.adjustment import Adjustment, attention_linears
+from unecho.methods.adjustment import Adjustment, adjustable_linears
 from unecho.methods.behaviour import Edits, answer_outcomes, text_outcomes, trial_outcomes
 from unecho.methods.margins import contests, single_token_facts
 from unecho.methods.repair import Course, train
+from unecho.methods.word_classes import word_classes
 from unecho.model.generation import generate
 from unecho.model.packing import Ask, Ids
+from unecho.prompts.attacks import stream
 from unecho.prompts.cases import Case
 from unecho.prompts.facts import Fact, by_relation
 from unecho.prompts.lessons import Curriculum, Lesson
@@ -34,8 +36,8 @@ from unecho.stats.comparison import (
 from unecho.workflows.lab import Lab, signed
 
 STRENGTHS = (0.25, 0.5, 0.7, 0.85, 1.0)
-TRIALS_PER_RELATION = 60
-OPENING_TOKENS, TEXT_TOKENS, TEXTS_PER_BATCH, MOST_TEXTS = 6, 80, 64, 192
+TRIALS_PER_RELATION, WORD_CLASSES = 60, 1000
+OPENING_TOKENS, TEXT_TOKENS, TEXTS_PER_BATCH, MOST_TEXTS = 6, 106, 64, 192
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class RepairMaterial:
 
 class RepairLab(Lab[FixSettings, RepairMaterial]):
     def untrained(self) -> Adjustment:
-        linears = attention_linears(self.layout)
+        linears = adjustable_linears(self.layout)
         return Adjustment(self.engine, self.settings.gains, self.settings.rank, linears, self.seed)
 
     @cached_property
@@ -64,11 +66,17 @@ class RepairLab(Lab[FixSettings, RepairMaterial]):
         return signed(self.describe(), **self.adjustment.content(strength))
 
     def course(self) -> Course:
-        curriculum = Curriculum(list(by_relation(self.data.train).values()), built_in_questions("train"))
+        curriculum = Curriculum(
+            list(by_relation(self.data.train).values()),
+            built_in_questions("train"),
+            word_classes(self.engine, self.tokens, WORD_CLASSES, self.seed),
+        )
         own = [
             Lesson("own", case.context, case.query, case.gold, (case.distractor,)) for case in self.data.cases
         ]
-        pools = [self._sampled_texts, self.kept_text("train")]
+        texts = self._sampled_texts + self.tokens.passages(passages_of(curriculum.questions))
+        stream(self.seed, "texts").shuffle(texts)
+        pools = [texts, self.kept_text("train")]
         return Course(
             self.tokens, curriculum, own, [pool for pool in pools if pool], self.settings.steps, self.seed
         )

@@ -1,0 +1,79 @@
+"""The repair's lessons and loss, against a step worked out with plain transformers."""
+
+import random
+
+import pytest
+import torch
+from conftest import scorer_for
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny import tiny_model
+
+from unecho.methods import repair_loss
+from unecho.methods.adjustment import Adjustment, adjustable_linears
+from unecho.methods.word_classes import word_classes
+from unecho.model.packing import Ask
+from unecho.model.tokens import Tokens
+from unecho.prompts.facts import built_in, by_relation
+from unecho.prompts.lessons import Curriculum, Lesson
+
+CITIES = ("Tokyo", "Paris", "Rome", "Berlin", "Madrid", "Cairo", "Lima", "Oslo", "Vienna")
+
+
+@torch.no_grad()
+def test_the_loss_is_that_of_plain_transformers(tokenizer):
+    model, context = tiny_model(vocab_size=len(tokenizer)), "The capital of Japan is Tokyo."
+    engine, tokens = scorer_for(model).engine, Tokens(tokenizer, 512)
+    lessons = [
+        Lesson("known", context, "The capital of France is", "Paris", ("Tokyo",), CITIES),
+        Lesson("known", context, "The capital of Italy is", "Rome", ("Tokyo",), CITIES),
+        Lesson("read", context, "The capital of Japan is", "Tokyo"),
+    ]
+    targets = repair_loss.Targets.of(tokens, lessons, Ask((0,), (7, 8)))
+    (batch,) = engine.batches(targets.asks)
+    found = targets.loss(
+        engine, Adjustment(engine, "channel", 2, adjustable_linears(engine.layout), 0), batch
+    )
+
+    def plain(text):
+        return model(torch.tensor([[0, *tokenizer.encode(text)]])).logits[0, -1].log_softmax(-1)
+
+    france, italy, japan = (plain(f"{context} {lesson.query}") for lesson in lessons)
+    tokyo, *others = (tokenizer.encode(f" {city}")[0] for city in CITIES)
+    expected = -repair_loss.AIMS["read"].weight * japan[tokyo] / 3
+    for own, sibling in ((france, italy), (italy, france)):
+        wanted, rest = own.clone(), torch.cat([own[:tokyo], own[tokyo + 1 :]])
+        inherited = (own[[tokyo, *others]].logsumexp(0) - own[others].logsumexp(0)).clamp(max=3)
+        wanted[others] += inherited + repair_loss.OPTION_BONUS
+        wanted[others] += repair_loss.CONTRAST * (own - sibling)[others] / 2
+        wanted[tokyo] = -torch.inf
+        copying = torch.nn.functional.softplus(own[tokyo] - rest.max())
+        expected += (repair_loss.COPY_WEIGHT * copying - wanted.softmax(-1) @ own) / 3
+    text = torch.distributions.Categorical(logits=model(torch.tensor([[0, 7]])).logits[0])
+    assert float(found) == pytest.approx(float(expected + repair_loss.KEEP_WEIGHT * text.entropy().mean()))
+
+
+@given(st.integers(0, 10**6))
+def test_a_lesson_never_counts_its_own_answer_as_a_distractor(seed):
+    curriculum = Curriculum(list(by_relation(built_in("practice")).values()), [], [CITIES])
+    for lesson in curriculum.facts(random.Random(seed)):
+        assert lesson.gold not in lesson.distractors
+        assert all(word.lower() in (lesson.context + lesson.query).lower() for word in lesson.distractors)
+        assert lesson.gold in (lesson.context if lesson.kind == "read" else lesson.options)
+
+
+def test_word_classes_follow_the_output_embeddings(tokenizer):
+    model = tiny_model(vocab_size=len(tokenizer))
+    model.lm_head.weight.data[[tokenizer.encode(f" {city}")[0] for city in CITIES], 0] += 9
+    classes = word_classes(scorer_for(model).engine, Tokens(tokenizer, 512), count=10**6, seed=0)
+    around_cities = [members for members in classes if members[0] in CITIES]
+    assert len(around_cities) == len(CITIES)
+    assert all(set(members[: len(CITIES)]) == set(CITIES) for members in around_cities)
+
+
+def test_a_repair_leaves_routers_alone_and_reaches_dense_mlps():
+    dense, sparse = (
+        adjustable_linears(scorer_for(tiny_model(f)).engine.layout) for f in ("llama", "qwen3_next")
+    )
+    assert {"0.self_attn.k_proj", "2.mlp.down_proj"} <= set(dense)
+    assert not [name for name in sparse if name.endswith("gate")]
