@@ -85,7 +85,7 @@ def alone(work, *arguments):
 
 def compare(model, dtype, options):
     config, tokens = AutoConfig.from_pretrained(model), Tokens(AutoTokenizer.from_pretrained(model), 1024)
-    work = Work.of(tokens, config.num_hidden_layers, config.num_attention_heads)
+    work = Work.of(tokens, config.num_hidden_layers, config.num_attention_heads, test_every=3)
     rows = [row for tool in ("unecho", *PEERS) for row in alone(time_tool, tool, model, dtype, work)]
     table = pd.DataFrame(rows).set_index("work")
     ours, ms = table.query("tool == 'unecho'"), table.pivot(columns="tool", values="ms")

@@ -42,7 +42,7 @@ class Work:
     pairs: list
 
     @classmethod
-    def of(cls, tokens, layers, heads, repeats=True):
+    def of(cls, tokens, layers, heads, repeats=True, test_every=1):
         relations = list(by_relation(single_token_facts(tokens, built_in("benchmark"))).values())
         attacks = [relation_attacks(facts, 120, seed=0) for facts in relations]
         train, test = (
@@ -62,7 +62,7 @@ class Work:
         pairs = [
             tokenised(tokens, pair, "") for pair in built_in_pairs(8, 0) if pair.category == "ioi" and repeats
         ]
-        return cls(layers, heads, searches, list(chain(*test)), sets, prompts, pairs)
+        return cls(layers, heads, searches, list(chain(*test[::test_every])), sets, prompts, pairs)
 
     @property
     def checked_cases(self):

@@ -56,7 +56,7 @@ def _comparison(run: Run) -> Section:
             "The ablation zeroes the heads of a global search. The instruction asks the original model to "
             "ignore irrelevant text. Helpful context holds the needed fact among the distractors, in the "
             "query's wording or in another. Where another subject shares the answer, copying is right by "
-            "luck, so a repair may lose there.",
+            "luck. A repair leans against answers that it has just seen, so it loses there.",
             comparison_chart("comparison", "Unseen relations", run["costs"]),
             comparison_table("Values, and changes from the original", run["costs"]),
             Chart(
