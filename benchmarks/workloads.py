@@ -103,9 +103,7 @@ class Ours:
 
     def patching(self):
         pairs = self.work.pairs[:CHECKED_PAIRS]
-        found = np.array(
-            [Patcher(self.scorer.engine, pair, False).every_head([OUTPUT])[:, 0] for pair in pairs]
-        )
+        found = Patcher(self.scorer.engine, pairs, False).every_head([OUTPUT])[..., 0]
         return found.size, found[:, self.work.patched_heads()].T
 
 

@@ -65,27 +65,27 @@ def test_rows_equal_eager_attention_and_a_full_patch_restores_the_source(family)
             rows[number][..., : len(ids)], torch.cat(eager, 1)[0][:, chosen], atol=1e-5, rtol=0
         )
 
-    patcher, heads = Patcher(engine, PAIR, can_tap(engine)), range(len(engine.layout.heads))
-    assert patcher.corrupted.margin == pytest.approx(run(model, CORRUPTED), abs=1e-4)
+    patcher, heads = Patcher(engine, [PAIR], can_tap(engine)), range(len(engine.layout.heads))
+    assert patcher.corrupted.margins[0] == pytest.approx(run(model, CORRUPTED), abs=1e-4)
     if len(engine.layout.sites) == 3:  # in a hybrid, other layers move information too
-        assert patcher.activations([Patch(OUTPUT, heads)])[0] == pytest.approx(
-            patcher.corrupted.margin, abs=1e-4
+        assert patcher.activations([Patch(OUTPUT, heads)])[0, 0] == pytest.approx(
+            patcher.corrupted.margins[0], abs=1e-4
         )
     last = projection(model, family, 2)
     source = seen(model, CORRUPTED, last, "input")
     expected = run(model, CLEAN, [(last, head_from(source, 3, source.shape[-1] // 4), "input")])
-    assert patcher.every_head([OUTPUT])[-1, 0] == pytest.approx(expected, abs=1e-4)
+    assert patcher.every_head([OUTPUT])[0, -1, 0] == pytest.approx(expected, abs=1e-4)
 
 
 def test_patching_a_run_with_itself_changes_nothing():
-    patcher = Patcher(scorer_for(tiny_model()).engine, PAIR._replace(corrupted=CLEAN), True)
+    patcher = Patcher(scorer_for(tiny_model()).engine, [PAIR._replace(corrupted=CLEAN)], True)
     for found in (patcher.every_head([OUTPUT, *INPUTS]), patcher.paths_to_logits(), patcher.paths_to([9])):
-        np.testing.assert_allclose(found, patcher.clean.margin, atol=1e-4)
+        np.testing.assert_allclose(found, patcher.clean.margins[0], atol=1e-4)
 
 
 def test_queries_and_grouped_keys_and_values_are_patched_for_each_head():
     model = tiny_model()
-    patcher, attention = Patcher(scorer_for(model).engine, PAIR, True), model.model.layers[1].self_attn
+    patcher, attention = Patcher(scorer_for(model).engine, [PAIR], True), model.model.layers[1].self_attn
     # Heads 2 and 3 of layer 1, numbers 6 and 7, share the second key and value.
     for component, module, index, heads in [
         ("query", attention.q_proj, 2, [6]),
@@ -95,26 +95,51 @@ def test_queries_and_grouped_keys_and_values_are_patched_for_each_head():
         expected = run(
             model, CLEAN, [(module, head_from(seen(model, CORRUPTED, module, "output"), index), "output")]
         )
-        assert abs(expected - patcher.clean.margin) > 1e-3
-        assert patcher.activations([Patch(component, heads)])[0] == pytest.approx(expected, abs=1e-4)
+        assert abs(expected - patcher.clean.margins[0]) > 1e-3
+        assert patcher.activations([Patch(component, heads)])[0, 0] == pytest.approx(expected, abs=1e-4)
 
 
 def test_path_patches_equal_frozen_runs_done_by_hand():
     model = tiny_model()
     patcher, outputs = (
-        Patcher(scorer_for(model).engine, PAIR, True),
+        Patcher(scorer_for(model).engine, [PAIR], True),
         [projection(model, "llama", n) for n in range(3)],
     )
     held = {module: seen(model, CLEAN, module, "input") for module in outputs}
     frozen = [(module, lambda _, x=values: x, "input") for module, values in held.items()]
     sending = [*frozen, (outputs[1], head_from(seen(model, CORRUPTED, outputs[1], "input"), 2), "input")]
-    assert patcher.paths_to_logits()[6] == pytest.approx(run(model, CLEAN, sending), abs=1e-4)
+    assert patcher.paths_to_logits()[0, 6] == pytest.approx(run(model, CLEAN, sending), abs=1e-4)
     query = model.model.layers[2].self_attn.q_proj
     expected = run(
         model, CLEAN, [(query, head_from(seen(model, CLEAN, query, "output", sending), 1), "output")]
     )
-    assert abs(expected - patcher.clean.margin) > 1e-3
-    assert patcher.paths_to([9])[6, 0] == pytest.approx(expected, abs=1e-4)
+    assert abs(expected - patcher.clean.margins[0]) > 1e-3
+    assert patcher.paths_to([9])[0, 6, 0] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("walks", [True, False])
+def test_pairs_that_share_passes_give_what_each_gives_alone(walks):
+    def pair(clean, corrupted):
+        return TokenPair(Contest(Ask(clean, (7,)), Ask(clean, (clean[-1],))), corrupted)
+
+    # They share stems, and differ from their twins early, late and nowhere.
+    pairs = [
+        pair((3, 4, 5, 6, 9), (3, 4, 5, 8, 9)),
+        pair((3, 4, 5), (3, 10, 5)),
+        pair((11, 4, 5, 6, 12, 13), (14, 4, 5, 6, 12, 13)),
+        pair((3, 4, 5, 6), (3, 4, 5, 6)),
+    ]
+    engine = scorer_for(tiny_model()).engine
+    engine.walks_trees, engine.budget = walks, 128
+
+    def everything(chosen):
+        patcher = Patcher(engine, chosen, True)
+        found = (patcher.every_head([OUTPUT, *INPUTS]), patcher.paths_to_logits(), patcher.paths_to([6, 9]))
+        return np.hstack([each.reshape(len(chosen), -1) for each in found])
+
+    alone = np.vstack([everything([each]) for each in pairs])
+    assert (np.ptp(alone[:3], axis=1) > 0.01).all()
+    np.testing.assert_allclose(everything(pairs), alone, atol=1e-4)
 
 
 def test_replacement_changes_only_the_answer_position():

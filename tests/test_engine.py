@@ -22,10 +22,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from unecho import UnechoError
 from unecho.edits import NO_EDIT, ablation
 from unecho.methods.margins import Contest, margins
-from unecho.model.engine import gating
+from unecho.model.engine import Gating
 from unecho.model.packing import UNEDITED, Ask, pack
 from unecho.model.passes import gradients
 
+OWN_ATTENTION = ("gpt_neo", "gemma2", "gpt_oss")  # no scaling, a soft cap, sinks
 HEAD_SETS = ([], ["L0H1", "L2H3"], ["L2H0"])
 
 
@@ -58,24 +59,22 @@ def test_margins_and_gate_gradients_equal_plain_transformers(family):
     model, contests = tiny_model(family), branching_contests()
     scorer = scorer_for(model)
     assert scorer.engine.packs_trees == (family not in PLAIN_ROWS)
-    found = margins(scorer, [(ablation(heads), contests) for heads in HEAD_SETS])
-    for heads, values in zip(HEAD_SETS, found, strict=True):
-        np.testing.assert_allclose(
-            values, plain_margins(with_heads_scaled(model, family, heads), contests), atol=2e-4
-        )
-    assert np.abs(found[1] - found[0]).max() > 0.01
-
-    engine, asks = (
-        scorer.engine,
-        [contest.gold._replace(variant=n % 2) for n, contest in enumerate(contests[::2])],
-    )
+    assert scorer.engine.walks_trees == (family not in (*PLAIN_ROWS, *OWN_ATTENTION))
+    expected = [plain_margins(with_heads_scaled(model, family, heads), contests) for heads in HEAD_SETS]
+    assert np.abs(np.subtract(expected[1], expected[0])).max() > 0.01
+    engine, asks = scorer.engine, [each.gold._replace(variant=n % 2) for n, each in enumerate(contests[::2])]
     gates = torch.ones(2, *engine.layout.shape, 1, requires_grad=True)
-    (ours,) = gradients(engine, asks, [gates], lambda batch: engine.logits(batch, gating(gates)).sum())
     sum(model(torch.tensor([ask.prompt])).logits[0, -1, ask.answer[0]] for ask in asks[1::2]).backward()
-    for site, layer in ((0, 0), (-1, 2)):  # scaling a head's output is scaling its weights
-        weight = projection(model, family, layer).weight
-        by_input = (weight * weight.grad).sum(1 if family == "gpt2" else 0)
-        torch.testing.assert_close(ours[1, site, :, 0], by_input.view(4, -1).sum(1), atol=1e-3, rtol=1e-3)
+
+    for walks in {engine.walks_trees, False}:  # a GPU uses masks
+        engine.walks_trees = walks
+        found = margins(scorer, [(ablation(heads), contests) for heads in HEAD_SETS])
+        np.testing.assert_allclose(found, expected, atol=2e-4)
+        (ours,) = gradients(engine, asks, [gates], lambda batch: engine.logits(batch, Gating(gates)).sum())
+        for site, layer in ((0, 0), (-1, 2)):  # scaling a head's output is scaling its weights
+            weight = projection(model, family, layer).weight
+            by_input = (weight * weight.grad).sum(1 if family == "gpt2" else 0)
+            torch.testing.assert_close(ours[1, site, :, 0], by_input.view(4, -1).sum(1), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -129,21 +128,30 @@ sequences = st.lists(st.integers(0, 2), min_size=1, max_size=12).map(tuple)
     st.lists(st.tuples(sequences, sequences, st.integers(0, 2), st.integers(0, 12)), min_size=1, max_size=25),
     st.sampled_from([8, 64, 1024]),
     st.sampled_from([0, 30, 500]),
+    st.booleans(),
 )
-def test_every_read_sees_exactly_its_own_prefix(drawn, budget, tree_width):
+def test_every_read_sees_exactly_its_own_prefix(drawn, budget, tree_width, walked):
     asks = [
         Ask(prompt, answer, variant, min(start, len(prompt) - 1)) for prompt, answer, variant, start in drawn
     ]
     seen = {number: [] for number in range(len(asks))}
     for batch in pack(
-        asks, range(len(asks)), budget=budget, tree_width=tree_width, device=torch.device("cpu")
+        asks,
+        range(len(asks)),
+        budget=budget,
+        tree_width=tree_width,
+        walked=walked,
+        device=torch.device("cpu"),
     ):
         width, mask = batch.ids.shape[1], batch.mask(torch.float32)
         assert len(batch.ids) == 1 or batch.ids.numel() <= budget
-        assert mask is None or tree_width
+        assert mask is None or tree_width or walked
         for owner, node, target in zip(batch.owners, batch.nodes[batch.reads], batch.targets, strict=True):
             row, column = divmod(int(node), width)
             visible = torch.arange(width) <= column if mask is None else mask[row, 0, column] == 0
+            if walked:
+                path = batch.paths()[row, 0, column]
+                assert path[path >= 0].tolist() == visible.nonzero()[:, 0].tolist()
             columns = (batch.ids, batch.positions, batch.variants)
             seen[owner].append((*(each[row, visible].tolist() for each in columns), int(target)))
     for number, ask in enumerate(asks):
@@ -156,7 +164,7 @@ def test_every_read_sees_exactly_its_own_prefix(drawn, budget, tree_width):
 
 def test_a_shared_context_is_computed_once():
     asks = [Ask((*range(300), query), (0,)) for query in range(20)]
-    (batch,) = pack(asks, range(20), budget=1024, tree_width=1024, device=torch.device("cpu"))
+    (batch,) = pack(asks, range(20), budget=1024, tree_width=1024, walked=False, device=torch.device("cpu"))
     assert batch.ids.numel() == 320
 
 
@@ -183,7 +191,7 @@ def test_running_out_of_memory_shrinks_the_batch_and_then_recomputes():
     engine, gates = scorer.engine, torch.ones(1, 3, 4, 1, requires_grad=True)
 
     def loss(batch):
-        return engine.logits(batch, gating(gates)).sum()
+        return engine.logits(batch, Gating(gates)).sum()
 
     def cramped(batch):
         if not engine.recompute:
@@ -210,7 +218,7 @@ def test_an_offloaded_model_gives_the_same_margins_and_gradients(tmp_path):
     for scorer in (scorer_for(model), scorer_for(spread)):
         engine, gates = scorer.engine, torch.ones(1, 3, 4, 1, requires_grad=True)
         by_gate = gradients(
-            engine, contests[0], [gates], lambda b, e=engine, g=gates: e.logits(b, gating(g)).sum()
+            engine, contests[0], [gates], lambda b, e=engine, g=gates: e.logits(b, Gating(g)).sum()
         )
         found.append(
             (margins(scorer, [(ablation(["L1H1"]), contests)]), by_gate, engine.layout.fingerprint.sizes)

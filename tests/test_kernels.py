@@ -1,25 +1,49 @@
 """Each faster kernel against the module that it replaces, in float64 where torch allows."""
 
 import copy
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
 from conftest import scorer_for
 from tiny import tiny_model
 from torch import nn
-from transformers.activations import NewGELUActivation
+from transformers import LlamaConfig
+from transformers.activations import NewGELUActivation, SiLUActivation
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
-from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.llama import modeling_llama
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
-from unecho.model.engine import gating
-from unecho.model.kernels import accelerate_blocks
+from unecho.model import fused
+from unecho.model.engine import Gating
+from unecho.model.kernels import accelerate
 from unecho.model.packing import Ask
-from unecho.model.passes import gradients
+from unecho.model.passes import evaluate, gradients
 
 
 class OddRMSNorm(LlamaRMSNorm):
     def forward(self, x):
         return super().forward(x - x.mean(-1, keepdim=True))
+
+
+class ClampedMLP(LlamaMLP):
+    def forward(self, x):
+        return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=7)) * self.up_proj(x))
+
+
+SIZES = {"hidden_size": 48, "intermediate_size": 37, "num_attention_heads": 4}
+MODULES = {
+    "rms": lambda: LlamaRMSNorm(48, 1e-5),
+    "rms plus one": lambda: GemmaRMSNorm(48, 1e-5),
+    "unknown norm": lambda: OddRMSNorm(48, 1e-5),
+    "gelu": NewGELUActivation,
+    "silu": SiLUActivation,
+    "gated silu": lambda: LlamaMLP(LlamaConfig(**SIZES)),
+    "gated gelu": lambda: LlamaMLP(LlamaConfig(**SIZES, hidden_act="gelu_pytorch_tanh")),
+    "unknown mlp": lambda: ClampedMLP(LlamaConfig(**SIZES)),
+}
 
 
 def value_and_gradient(module, x, pull):
@@ -30,18 +54,54 @@ def value_and_gradient(module, x, pull):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02)])
 @pytest.mark.parametrize("size", [0.003, 3.0])  # the small one makes a norm's epsilon count
-@pytest.mark.parametrize("kind", [LlamaRMSNorm, GemmaRMSNorm, OddRMSNorm, NewGELUActivation])
+@pytest.mark.parametrize("kind", MODULES)
 def test_a_kernel_keeps_the_value_and_the_gradient(kind, size, dtype, tolerance):
     torch.manual_seed(0)
-    module = (kind() if kind is NewGELUActivation else kind(48, 1e-5)).requires_grad_(False)
+    module = MODULES[kind]().requires_grad_(False)
     for weight in module.parameters():
         weight.normal_(0.5)
     x, pull = (size * torch.randn(3, 5, 48)).to(dtype).transpose(0, 1), (1 + torch.randn(5, 3, 48)).to(dtype)
     expected = value_and_gradient(copy.deepcopy(module.to(dtype)).double(), x.double(), pull)
-    accelerate_blocks(nn.ModuleList([module]))
-    assert ("forward" in vars(module)) == (kind is not OddRMSNorm)
+    accelerate(nn.ModuleList([module]), dtype, in_main_memory=True)
+    assert ("forward" in vars(module)) == (not kind.startswith("unknown"))
     error = (value_and_gradient(module, x, pull) - expected).flatten(1).abs().amax(1)
     assert (error < tolerance * expected.flatten(1).abs().amax(1)).all()
+
+
+def test_loops_round_to_bfloat16_as_torch_does_and_keep_what_is_not_finite():
+    x = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16)  # every value there is
+    factor = torch.full_like(x, 1.3)
+    halved = fused.Activation.apply(x, factor, 0.0, 0.0)  # the sigmoid of zero is a half
+    usual = (x.abs() > 1e-30) & (x.abs() < 1e12)
+    assert torch.equal(halved[usual], (x / 2 * factor)[usual])
+    assert not fused.Activation.apply(x, None, 1.0, 0.0)[~x.isfinite()].isfinite().any()
+    finite = x[usual].float()
+    found, expected = fused.Activation.apply(finite, None, 1.0, 0.0), nn.functional.silu(finite)
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-20)
+
+
+def test_the_rotary_function_of_transformers_is_put_back_after_an_error():
+    own, engine = modeling_llama.apply_rotary_pos_emb, scorer_for(tiny_model()).engine
+
+    def fail(*_):
+        assert modeling_llama.apply_rotary_pos_emb is not own
+        raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        evaluate(engine, [Ask((3, 4), (5,))], fail)
+    assert modeling_llama.apply_rotary_pos_emb is own
+
+
+def test_loops_leave_the_number_of_threads_alone():
+    program = """
+import numba, torch
+from unecho.model import fused
+torch.set_num_threads(1)
+fused.Activation.apply(torch.ones(2, 2), None, 1.0, 0.0)
+print(torch.get_num_threads(), numba.get_num_threads())
+"""
+    environment = os.environ | {"NUMBA_NUM_THREADS": "3"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment).split() == [b"1", b"1"]
 
 
 @pytest.mark.parametrize(
@@ -53,7 +113,7 @@ def test_bfloat16_follows_float32(family):
 
     def by_gate(engine):
         gates = torch.ones(1, *engine.layout.shape, 1, requires_grad=True)
-        return gradients(engine, asks, [gates], lambda batch: engine.logits(batch, gating(gates)).sum())[0]
+        return gradients(engine, asks, [gates], lambda batch: engine.logits(batch, Gating(gates)).sum())[0]
 
     exact, rounded = (by_gate(scorer_for(model, dtype=dtype).engine) for dtype in ("float32", "bfloat16"))
     assert 0 < (rounded - exact).norm() < 0.05 * exact.norm()

@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 
 from unecho.edits import Edit
-from unecho.model.engine import Engine, gating
+from unecho.model.engine import Engine, Gating
 from unecho.model.packing import Ask, Ids
 from unecho.model.passes import require_finite
 from unecho.model.scorer import Scorer
@@ -88,7 +88,7 @@ def next_token(engine: Engine, prompt: Ids, edit: Edit) -> np.ndarray:
     """The log-probability of every token after one prompt."""
     (batch,) = engine.batches([Ask(prompt, (0,))])
     logits = engine.logits(
-        batch, gating(engine.layout.gains(edit)[None]), engine.layout.updates(edit), whole_vocabulary=True
+        batch, Gating(engine.layout.gains(edit)[None]), engine.layout.updates(edit), whole_vocabulary=True
     )
     found = logits[0].log_softmax(-1).cpu().numpy()
     require_finite(engine, found)

@@ -16,6 +16,7 @@ from unecho.errors import UnechoError
 from unecho.heads import Head
 from unecho.journal import Arrays
 from unecho.model.attention import attention_rows
+from unecho.model.chunks import runs_of
 from unecho.model.engine import Engine
 from unecho.model.head_weights import head_weights
 from unecho.model.packing import Ids
@@ -79,11 +80,10 @@ def attention_scores(scorer: Scorer, prompts: Sequence[Located]) -> np.ndarray:
         return {"scores": scores}
 
     order = np.array(sorted(range(len(prompts)), key=prompts.__getitem__))  # neighbours share prefixes
-    chunk_of = np.cumsum([len(prompts[number].ids) for number in order]) // (16 * scorer.engine.budget)
     parts = []
     with scorer.progress.bar(len(prompts)) as advance:
-        for numbers in np.split(order, np.flatnonzero(np.diff(chunk_of)) + 1):
-            chunk = [prompts[number] for number in numbers]
+        for run in runs_of([len(prompts[number].ids) for number in order], 16 * scorer.engine.budget):
+            chunk = [prompts[number] for number in order[run]]
             parts.append(scorer.journal.once(chunk, partial(work, chunk))["scores"])
             advance(len(chunk))
     return np.concatenate(parts)[order.argsort()]

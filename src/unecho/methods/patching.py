@@ -1,13 +1,14 @@
-"""Activation patching and path patching (Wang et al. 2022), one pair of prompts at a time.
+"""Activation patching and path patching (Wang et al. 2022).
 
 The model runs on the clean prompt with chosen activations taken from the corrupted one. All the patches of
-one layer share a pass, which starts at that layer and at the first token where the prompts differ.
+one layer, on several pairs, share a pass. It starts at that layer, and each patch at the first token where
+its pair's prompts differ.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,8 +27,18 @@ from unecho.prompts.repeats import Pair
 OUTPUT = "output"
 INPUTS = ("query", "key", "value")
 
-Change = Callable[[str, int, Tensor, Batch], Tensor]
-"""(component, site, its activations as (row, node, head, channel), batch) to new activations."""
+
+class _Nodes(NamedTuple):
+    """What each (row, node) of a pass stands for."""
+
+    patches: Tensor
+    """UNEDITED before the prompts differ."""
+    places: Tensor
+    """Its token's place when the pairs' prompts are laid end to end."""
+
+
+Change = Callable[[str, int, Tensor, _Nodes], Tensor]
+"""(component, site, its activations as (row, node, head, channel), nodes) to new activations."""
 
 
 class Patch(NamedTuple):
@@ -38,6 +49,11 @@ class Patch(NamedTuple):
 class TokenPair(NamedTuple):
     clean: Contest
     corrupted: Ids
+
+    @property
+    def first_difference(self) -> int:
+        tokens = enumerate(zip(self.clean.gold.prompt, self.corrupted, strict=True))
+        return next((at for at, (clean, corrupted) in tokens if clean != corrupted), len(self.corrupted) - 1)
 
 
 def tokenised(tokens: Tokens, pair: Pair, place: str) -> TokenPair:
@@ -59,65 +75,82 @@ def tokenised(tokens: Tokens, pair: Pair, place: str) -> TokenPair:
 
 @dataclass
 class _Trace:
-    margin: float = 0.0
-    activations: dict[tuple[str, int], Tensor] = field(default_factory=dict)
-    """(position, head, channel), by component and site."""
-    blocks: dict[int, Any] = field(default_factory=dict)
+    margins: np.ndarray
+    activations: dict[tuple[str, int], Tensor]
+    """(place, head, channel), by component and site."""
+    blocks: dict[int, Any]
 
-    def at(self, component: str, site: int, batch: Batch) -> Tensor:
+    def at(self, component: str, site: int, nodes: _Nodes) -> Tensor:
         values = self.activations[component, site]
-        return values[batch.positions.to(values.device)]
+        return values[nodes.places.to(values.device)]
 
-    def block_output(self, layer: int, batch: Batch) -> Any:
-        output = self.blocks[layer]
-        hidden = output if isinstance(output, Tensor) else output[0]
-        spread = hidden[0][batch.positions.to(hidden.device)]
-        return spread if isinstance(output, Tensor) else (spread, *output[1:])
+    def block_output(self, layer: int, nodes: _Nodes) -> Any:
+        hidden = _hidden(self.blocks[layer])
+        return _with_hidden(self.blocks[layer], hidden[0][nodes.places.to(hidden.device)])
+
+
+def _hidden(output: Any) -> Tensor:
+    return output if isinstance(output, Tensor) else output[0]
+
+
+def _with_hidden(output: Any, hidden: Tensor) -> Any:
+    return hidden if isinstance(output, Tensor) else (hidden, *output[1:])
+
+
+def _end_to_end(traces: Sequence[_Trace]) -> _Trace:
+    activations = {
+        key: torch.cat([each.activations[key] for each in traces]) for key in traces[0].activations
+    }
+    blocks = {
+        layer: _with_hidden(output, torch.cat([_hidden(each.blocks[layer]) for each in traces], 1))
+        for layer, output in traces[0].blocks.items()
+    }
+    return _Trace(np.concatenate([each.margins for each in traces]), activations, blocks)
 
 
 class Patcher:
-    """Margins of one pair under patches. `inputs` must be true to patch queries, keys or values."""
+    """Margins under patches, with the pair as first axis. `inputs` allows queries, keys and values."""
 
-    def __init__(self, engine: Engine, pair: TokenPair, inputs: bool) -> None:
-        self._engine, self._contest, self._inputs = engine, pair.clean, inputs
+    def __init__(self, engine: Engine, pairs: Sequence[TokenPair], inputs: bool) -> None:
+        self._engine, self._pairs, self._inputs = engine, pairs, inputs
         self._sites, self._width = engine.layout.shape
-        prompt = pair.clean.gold.prompt
-        self._last = len(prompt) - 1
-        self._start = next((at for at, token in enumerate(prompt) if token != pair.corrupted[at]), self._last)
-        self.clean, self.corrupted = self._trace(prompt), self._trace(pair.corrupted)
+        lengths = torch.tensor([len(pair.corrupted) for pair in pairs], device=engine.device)
+        self._offsets = lengths.cumsum(0) - lengths
+        self.clean = _end_to_end([self._trace(pair.clean.gold.prompt, pair.clean) for pair in pairs])
+        self.corrupted = _end_to_end([self._trace(pair.corrupted, pair.clean) for pair in pairs])
 
     def activations(self, patches: Sequence[Patch]) -> np.ndarray:
         chosen = self._masks(patches)
 
-        def change(component: str, site: int, values: Tensor, batch: Batch) -> Tensor:
-            return _select(
-                chosen, component, site, batch, partial(self.corrupted.at, component, site, batch), values
-            )
+        def change(component: str, site: int, values: Tensor, nodes: _Nodes) -> Tensor:
+            new = partial(self.corrupted.at, component, site, nodes)
+            return _select(chosen.get((component, site)), nodes, new, values)
 
         first = min((head for patch in patches for head in patch.heads), default=0) // self._width
-        return self._margins(len(patches), change, first, self._start)
+        return self._margins(len(patches), change, first)
 
     def every_head(self, components: Sequence[str]) -> np.ndarray:
-        """(head, component)"""
+        """(pair, head, component)"""
         by_site = [
             self.activations(
                 [Patch(component, [head]) for head in self._heads(site) for component in components]
             )
             for site in range(self._sites)
         ]
-        return np.concatenate(by_site).reshape(-1, len(components))
+        return np.hstack(by_site).reshape(len(self._pairs), -1, len(components))
 
     def paths_to_logits(self) -> np.ndarray:
         """Each head's direct effect. With every other head held still, only the last token needs a rerun."""
         senders = range(self._sites * self._width)
-        return self._margins(len(senders), self._sending(senders), 0, self._last)
+        return self._margins(len(senders), self._sending(senders), 0, last_only=True)
 
     def paths_to(self, receivers: Sequence[int]) -> np.ndarray:
-        """(sender, input): the effect that passes only through that input of the receivers."""
-        found = np.full((self._sites, len(INPUTS), self._width), self.clean.margin)
+        """(pair, sender, input): the effect that passes only through that input of the receivers."""
+        found = np.tile(self.clean.margins[:, None, None], (1, self._sites * self._width, len(INPUTS)))
         for site in range(max(receivers) // self._width):
-            found[site] = self._through(site, [head for head in receivers if head // self._width > site])
-        return found.transpose(0, 2, 1).reshape(-1, len(INPUTS))
+            above = [head for head in receivers if head // self._width > site]
+            found[:, self._heads(site)] = self._through(site, above)
+        return found
 
     def _through(self, sending_site: int, receivers: list[int]) -> np.ndarray:
         sites, send = {head // self._width for head in receivers}, self._sending(self._heads(sending_site))
@@ -127,39 +160,37 @@ class Patcher:
             if key[1] in sites
         }
 
-        def record(component: str, site: int, values: Tensor, batch: Batch) -> Tensor:
+        def record(component: str, site: int, values: Tensor, nodes: _Nodes) -> Tensor:
             if site in sites:
-                variants, positions = batch.variants.to(values.device), batch.positions.to(values.device)
-                edited = variants != UNEDITED
-                received[component, site][variants[edited], positions[edited]] = values[edited]
-            return send(component, site, values, batch)
+                senders, places = (each.to(values.device) for each in nodes)
+                edited = senders != UNEDITED
+                received[component, site][senders[edited], places[edited]] = values[edited]
+            return send(component, site, values, nodes)
 
-        self._margins(self._width, record, sending_site, self._start)
+        self._margins(self._width, record, sending_site)
         chosen = self._masks(
-            [Patch(component, receivers) for component in INPUTS for _ in range(self._width)]
+            [Patch(component, receivers) for _ in range(self._width) for component in INPUTS]
         )
 
-        def deliver(component: str, site: int, values: Tensor, batch: Batch) -> Tensor:
+        def deliver(component: str, site: int, values: Tensor, nodes: _Nodes) -> Tensor:
             def new() -> Tensor:
-                return received[component, site][
-                    batch.variants.to(values.device) % self._width, batch.positions.to(values.device)
-                ]
+                patches, places = (each.to(values.device) for each in nodes)
+                return received[component, site][patches // len(INPUTS), places]
 
-            return _select(chosen, component, site, batch, new, values)
+            return _select(chosen.get((component, site)), nodes, new, values)
 
-        return self._margins(len(INPUTS) * self._width, deliver, min(sites), self._start).reshape(
-            len(INPUTS), -1
-        )
+        found = self._margins(self._width * len(INPUTS), deliver, min(sites))
+        return found.reshape(-1, self._width, len(INPUTS))
 
     def _sending(self, senders: Sequence[int]) -> Change:
-        """One variant for each sender: its output is corrupted, and every other head's is held clean."""
+        """One patch for each sender: its output is corrupted, and every other head's is held clean."""
         chosen = self._masks([Patch(OUTPUT, [sender]) for sender in senders])
 
-        def change(component: str, site: int, values: Tensor, batch: Batch) -> Tensor:
+        def change(component: str, site: int, values: Tensor, nodes: _Nodes) -> Tensor:
             if component != OUTPUT:
                 return values
-            held = self.clean.at(OUTPUT, site, batch)
-            return _select(chosen, OUTPUT, site, batch, partial(self.corrupted.at, OUTPUT, site, batch), held)
+            new = partial(self.corrupted.at, OUTPUT, site, nodes)
+            return _select(chosen.get((OUTPUT, site)), nodes, new, self.clean.at(OUTPUT, site, nodes))
 
         return change
 
@@ -167,18 +198,53 @@ class Patcher:
         return range(site * self._width, (site + 1) * self._width)
 
     def _masks(self, patches: Sequence[Patch]) -> dict[tuple[str, int], Tensor]:
-        """(variant, head) for each component and site that is patched. The last row serves unedited nodes."""
+        """(patch, head) for each component and site that is patched. The last row serves unedited nodes."""
         masks: dict[tuple[str, int], Tensor] = {}
-        for variant, (component, heads) in enumerate(patches):
+        for number, (component, heads) in enumerate(patches):
             for site, index in (divmod(head, self._width) for head in heads):
                 if (component, site) not in masks:
                     masks[component, site] = torch.zeros(len(patches) + 1, self._width, dtype=torch.bool)
-                masks[component, site][variant, index] = True
+                masks[component, site][number, index] = True
         return masks
 
-    def _margins(
-        self, variants: int, change: Change, first_site: int, start: int, prompt: Ids = ()
-    ) -> np.ndarray:
+    def _margins(self, patches: int, change: Change, first_site: int, last_only: bool = False) -> np.ndarray:
+        """(pair, patch)"""
+        starts = [len(pair.corrupted) - 1 if last_only else pair.first_difference for pair in self._pairs]
+        asks = [
+            Ask(ask.prompt, ask.answer, number * patches + patch, start)
+            for number, (pair, start) in enumerate(zip(self._pairs, starts, strict=True))
+            for patch in range(patches)
+            for ask in pair.clean
+        ]
+
+        @lru_cache(1)
+        def nodes(batch: Batch) -> _Nodes:
+            # A shared node is alike in all the pairs below it, so any of them gives its activations.
+            pairs = batch.variants_below() // patches
+            own = torch.where(batch.variants == UNEDITED, UNEDITED, batch.variants % patches)
+            return _Nodes(own, self._offsets[pairs] + batch.positions)
+
+        layer = self._engine.layout.sites[first_site].layer
+        with self._engine.skipping_to(layer, lambda batch: self.clean.block_output(layer - 1, nodes(batch))):
+            found = self._run(
+                asks, lambda name, site, values, batch: change(name, site, values, nodes(batch))
+            )
+        return found.reshape(-1, patches)
+
+    def _trace(self, prompt: Ids, contest: Contest) -> _Trace:
+        activations, blocks = {}, dict[int, Any]()
+
+        def record(component: str, site: int, values: Tensor, _batch: Batch) -> Tensor:
+            activations[component, site] = values[0]
+            return values
+
+        with self._engine.recording_blocks(blocks):
+            return _Trace(
+                self._run([Ask(prompt, ask.answer) for ask in contest], record), activations, blocks
+            )
+
+    def _run(self, asks: list[Ask], change: Callable[[str, int, Tensor, Batch], Tensor]) -> np.ndarray:
+        """The margins of asks that alternate between gold and distractor."""
         engine = self._engine
 
         def tap(attending: Attending) -> None:
@@ -186,41 +252,12 @@ class Patcher:
             for component, values in attending.inputs.items():
                 attending.inputs[component] = change(component, attending.site, values, engine.batch)
 
-        asks = [
-            Ask(prompt or ask.prompt, ask.answer, variant, start)
-            for variant in range(variants)
-            for ask in self._contest
-        ]
-        layer = engine.layout.sites[first_site].layer
-        with (
-            tapping(engine, tap) if self._inputs else nullcontext(),
-            engine.skipping_to(layer, lambda batch: self.clean.block_output(layer - 1, batch)),
-        ):
+        with tapping(engine, tap) if self._inputs else nullcontext():
             logits = evaluate(engine, asks, partial(change, OUTPUT))["value"].astype(float)
         return logits[::2] - logits[1::2]
 
-    def _trace(self, prompt: Ids) -> _Trace:
-        trace = _Trace()
 
-        def record(component: str, site: int, values: Tensor, _batch: Batch) -> Tensor:
-            trace.activations[component, site] = values[0]
-            return values
-
-        with self._engine.recording_blocks(trace.blocks):
-            trace.margin = self._margins(1, record, 0, 0, prompt)[0]
-        return trace
-
-
-def _select(
-    masks: dict[tuple[str, int], Tensor],
-    component: str,
-    site: int,
-    batch: Batch,
-    new: Callable[[], Tensor],
-    old: Tensor,
-) -> Tensor:
-    if (component, site) not in masks:
+def _select(mask: Tensor | None, nodes: _Nodes, new: Callable[[], Tensor], old: Tensor) -> Tensor:
+    if mask is None:
         return old
-    return torch.where(
-        masks[component, site].to(old.device)[batch.variants.to(old.device)][..., None], new(), old
-    )
+    return torch.where(mask.to(old.device)[nodes.patches.to(old.device)][..., None], new(), old)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from unecho.methods.adjustment import Adjustment
-from unecho.model.engine import Engine, gating
+from unecho.model.engine import Engine, Gating
 from unecho.model.packing import Ask, Batch
 from unecho.model.tokens import Tokens
 from unecho.prompts.lessons import Lesson
@@ -82,7 +82,7 @@ class Targets:
         target = self._corrected(engine, batch, wrong).mul_(1 - gold[:, None])
         target.scatter_add_(1, batch.targets[:, None], gold[:, None])
         logits = engine.logits(
-            batch, gating(adjustment.gains()[None]), adjustment.updates(), whole_vocabulary=True
+            batch, Gating(adjustment.gains()[None]), adjustment.updates(), whole_vocabulary=True
         )
         predicted = logits.index_select(0, batch.reads).log_softmax(-1)
         return weights @ (COPY_WEIGHT * _copying(predicted, wrong) - (target * predicted).sum(-1))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from unecho.edits import NO_EDIT, Edit
-from unecho.model.engine import Engine, gating
+from unecho.model.engine import Engine, Gating
 from unecho.model.packing import UNEDITED, Ask, Batch
 from unecho.model.passes import evaluate
 
@@ -19,7 +19,7 @@ def at_answer(ask: Ask, variant: int) -> Ask:
 def answer_outputs(engine: Engine, asks: Sequence[Ask], edit: Edit = NO_EDIT) -> list[Tensor]:
     """For each site, the heads' outputs at each prompt's last position: (ask, head, channel)."""
     found: dict[int, Tensor] = {}
-    gate = gating(engine.layout.gains(edit)[None])
+    gate = Gating(engine.layout.gains(edit)[None])
 
     def record(site: int, outputs: Tensor, batch: Batch) -> Tensor:
         outputs, variants = gate(site, outputs, batch), batch.variants.to(outputs.device)
@@ -60,7 +60,7 @@ def push_by_head(engine: Engine, ask: Ask) -> np.ndarray:
     """The log-probability that the answer loses when each head is silenced at the last position."""
     count = len(engine.layout.heads)
     gates = torch.cat([1 - torch.eye(count), torch.ones(1, count)]).view(-1, *engine.layout.shape, 1)
-    found = evaluate(engine, [at_answer(ask, variant) for variant in range(count + 1)], gating(gates), True)[
+    found = evaluate(engine, [at_answer(ask, variant) for variant in range(count + 1)], Gating(gates), True)[
         "value"
     ]
     return (found[-1] - found[:-1]).astype(float)

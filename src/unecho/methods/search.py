@@ -14,7 +14,7 @@ from torch import Tensor
 
 from unecho.methods.descent import descend
 from unecho.methods.margins import Contest
-from unecho.model.engine import Engine, gating
+from unecho.model.engine import Engine, Gating
 from unecho.model.packing import Ask, Batch
 from unecho.model.passes import gradients
 from unecho.model.scorer import Scorer
@@ -84,7 +84,7 @@ def _mask_gradients(engine: Engine, searches: list[Search], logits: Tensor, step
     ]
 
     def negative_margin(batch: Batch) -> Tensor:
-        picked = engine.logits(batch, gating(gates))
+        picked = engine.logits(batch, Gating(gates))
         signs = torch.from_numpy(batch.owners % 2 * 2 - 1).to(picked)  # gold and distractor alternate
         return (signs * picked).sum() / BATCH_SIZE
 

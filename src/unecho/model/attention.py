@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from unecho.errors import Unsupported
 from unecho.model.engine import Engine
 from unecho.model.packing import Ask, Ids
 from unecho.model.passes import evaluate
+from unecho.model.walking import is_paths, walked_weights
 
 _NAME = "unecho"
 
@@ -31,7 +32,10 @@ class Attending(NamedTuple):
     inputs: dict[str, Tensor]
     """query, key and value. A tap may replace them."""
     weights: Callable[[Tensor], Tensor]
-    """From (row, chosen nodes) to their attention weights, as (row, head, chosen node, node)."""
+    """From (row, chosen nodes) to their attention weights, as (row, head, chosen node, node).
+
+    In a walked batch, the last axis is the position along the chosen node's path.
+    """
 
 
 Tap = Callable[[Attending], None]
@@ -40,13 +44,15 @@ Tap = Callable[[Attending], None]
 def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **options: Any
 ) -> Any:
-    site, tap, use_sdpa = module.unecho_tap
+    site, tap, implementation = module.unecho_tap
     # The architecture's own function knows about its soft-cap and its sinks.
     eager = sys.modules[type(module).__module__].eager_attention_forward
     key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
 
     def weights(nodes: Tensor) -> Tensor:
         index = nodes.to(query.device)[:, None, :, None]
+        if is_paths(attention_mask):
+            return walked_weights(query, key, attention_mask, options.get("scaling"))[:, :, nodes[0]]
         mask = attention_mask.expand(len(nodes), -1, -1, -1).take_along_dim(index, dim=2)
         return eager(module, query.take_along_dim(index, dim=2), key, value, mask, **options)[1]
 
@@ -54,7 +60,7 @@ def _attend(
     with _setting(module, "num_key_value_groups", 1):
         tap(Attending(site, inputs, weights))
         tapped = [each.transpose(1, 2) for each in inputs.values()]
-        return (sdpa_attention_forward if use_sdpa else eager)(module, *tapped, attention_mask, **options)
+        return ALL_ATTENTION_FUNCTIONS.get(implementation, eager)(module, *tapped, attention_mask, **options)
 
 
 AttentionInterface.register(_NAME, _attend)
@@ -78,7 +84,7 @@ def tapping(engine: Engine, tap: Tap) -> Iterator[None]:
         for number, site in enumerate(engine.layout.sites):
             for module in site.attention.modules():
                 changes.enter_context(
-                    _setting(module, "unecho_tap", (number, tap, config._attn_implementation == "sdpa"))
+                    _setting(module, "unecho_tap", (number, tap, config._attn_implementation))
                 )
         changes.enter_context(_setting(config, "_attn_implementation", _NAME))
         yield
@@ -100,7 +106,7 @@ def attention_rows(
 ) -> Iterator[tuple[int, Tensor]]:
     """For each prompt and its chosen positions: (number, weights as (head, chosen, position))."""
     capture = _capture_rows if can_tap(engine) else _capture_whole
-    for batch in engine.batches([Ask(ids, (0,)) for ids, _ in prompts]):
+    for batch in engine.batches([Ask(ids, (0,)) for ids, _ in prompts], walk=capture is _capture_rows):
         paths = dict(
             zip(batch.owners.tolist(), map(batch.path, batch.nodes[batch.reads].tolist()), strict=True)
         )
@@ -116,7 +122,7 @@ def attention_rows(
         weights = torch.cat([found[site].cpu() for site in sorted(found)], dim=1)
         for number, (row, path) in paths.items():
             kept = [slots[row][column] for column in chosen[number]]
-            yield number, weights[row][:, kept][..., path.cpu()].float()
+            yield number, weights[row][:, kept][..., slice(len(path)) if batch.walked else path.cpu()].float()
 
 
 def _capture_rows(engine: Engine, nodes: Tensor, found: dict[int, Tensor]) -> Any:

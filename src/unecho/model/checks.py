@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from unecho.errors import UnechoError
-from unecho.model.engine import Engine, Intervention, gating
+from unecho.model.engine import Engine, Gating, Intervention
+from unecho.model.fused import DTYPES
 from unecho.model.layout import find_layout, input_device
 from unecho.model.limits import Limits
 from unecho.model.packing import ROW_WIDTH, Ask
 from unecho.model.passes import Round, evaluate_rounds
+from unecho.model.walking import WALKING
 
 
 def checked_engine(model: Any, name: str, *, recompute: bool = False) -> Engine:
@@ -26,11 +28,12 @@ def checked_engine(model: Any, name: str, *, recompute: bool = False) -> Engine:
     noise = _error(rows[-1], reference)
     if not noise <= gross:
         raise UnechoError(f"{name} cannot be gated: its logits change when unecho runs its output layer.")
-    closed = gating(torch.zeros(1, *layout.shape, 1))
+    closed = Gating(torch.zeros(1, *layout.shape, 1))
     if torch.equal(_last_logits(engine, asks[-1:], closed), _last_logits(engine, asks[-1:])):
         raise UnechoError(f"{name} cannot be gated: zeroing all of its heads changes nothing.")
     tolerance = fine + (4 * noise if model.dtype == torch.float32 else 0)
     engine.packs_trees = _trees_agree(engine, asks, rows, tolerance)
+    engine.walks_trees = engine.packs_trees and _walking_agrees(engine, asks, rows, tolerance)
     engine.skips_layers = _skipping_is_exact(engine, asks[-1])
     return engine
 
@@ -74,6 +77,16 @@ def _trees_agree(engine: Engine, asks: list[Ask], rows: Tensor, tolerance: float
     if not takes_positions or len(engine.layout.sites) < len(engine.layout.blocks):
         return False  # positions come from the row itself, or a recurrent layer runs along it
     engine.packs_trees = True
+    return _still_gives(engine, asks, rows, tolerance)
+
+
+def _walking_agrees(engine: Engine, asks: list[Ask], rows: Tensor, tolerance: float) -> bool:
+    walking = engine.model.config.get_text_config()._attn_implementation == WALKING
+    engine.walks_trees = walking and engine.in_main_memory and engine.model.dtype in DTYPES
+    return engine.walks_trees and _still_gives(engine, asks, rows, tolerance)
+
+
+def _still_gives(engine: Engine, asks: list[Ask], rows: Tensor, tolerance: float) -> bool:
     try:
         return _error(_last_logits(engine, asks), rows) <= tolerance
     except (ValueError, RuntimeError, IndexError, TypeError):  # ALiBi models reject a 4D mask

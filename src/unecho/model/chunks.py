@@ -2,7 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
+
+import numpy as np
 
 from unecho.edits import Edit
 from unecho.model.packing import Ask
@@ -18,6 +21,12 @@ class Chunk(NamedTuple):
     indices: list[list[int]]
     """For each variant, the asks of its job that are in this chunk."""
 
+    def by_job(self, table: np.ndarray) -> Iterator[tuple[int, list[int], np.ndarray]]:
+        """Deal out results that are (round, ask): each job, the indices of its asks, and their values."""
+        ends = np.cumsum([len(indices) for indices in self.indices[:-1]], dtype=int)
+        for members, row in zip(self.jobs, table, strict=True):
+            yield from zip(members, self.indices, np.split(row, ends), strict=True)
+
 
 def chunks(jobs: Sequence[Job], budget: int) -> Iterator[Chunk]:
     """Jobs that fill a pass with the same asks become rounds. The others become variants."""
@@ -32,6 +41,13 @@ def chunks(jobs: Sequence[Job], budget: int) -> Iterator[Chunk]:
         for part in _cut(jobs, group[:1], _BUDGETS_IN_ROUNDS * budget):
             for start in range(0, len(group), _MOST_ROUNDS):
                 yield Chunk([[job] for job in group[start : start + _MOST_ROUNDS]], list(part.values()))
+
+
+def runs_of(lengths: Sequence[int], tokens: int) -> list[slice]:
+    """Cut items into runs of neighbours, of about `tokens` each."""
+    run_of = (np.cumsum(lengths) - lengths) // tokens
+    edges = [0, *(np.flatnonzero(np.diff(run_of)) + 1), len(lengths)]
+    return [slice(start, end) for start, end in pairwise(edges)]
 
 
 def _cut(jobs: Sequence[Job], chosen: list[int], tokens: int) -> Iterator[dict[int, list[int]]]:

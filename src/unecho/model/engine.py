@@ -11,38 +11,37 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from unecho.errors import UnechoError
-from unecho.model.kernels import accelerate_blocks, override
+from unecho.model.kernels import accelerate
 from unecho.model.layout import LINEAR_TYPES, Layout, Updates, input_device
-from unecho.model.limits import Limits, is_out_of_memory, token_budget
+from unecho.model.limits import LONGEST_WALKED, Limits, is_out_of_memory, token_budget
 from unecho.model.packing import UNEDITED, Ask, Batch, pack
 from unecho.model.products import float32_product
+from unecho.model.rewiring import override, wrap
 
 T = TypeVar("T")
 Intervention = Callable[[int, Tensor, Batch], Tensor]
 """(site, head outputs as (row, node, head, channel), batch) to new head outputs."""
 
 
-def gated_sites(gains: Tensor) -> list[int]:
-    return (gains != 1).transpose(0, 1).flatten(1).any(1).nonzero()[:, 0].tolist()
+class Gating:
+    """Multiply head outputs by `gains`: (variant, site, head, 1 or channel), in the outputs' dtype."""
 
+    def __init__(self, gains: Tensor) -> None:
+        self._by_site = gains.unbind(1)
+        self.sites: Sequence[int] = range(len(self._by_site))
+        if not gains.requires_grad:
+            self.sites = (gains != 1).transpose(0, 1).flatten(1).any(1).nonzero()[:, 0].tolist()
 
-def gating(gains: Tensor) -> Intervention:
-    """Multiply head outputs by `gains`: (variant, site, head, 1 or channel), in float32."""
-    by_site = gains.unbind(1)
-    active = range(len(by_site)) if gains.requires_grad else gated_sites(gains)
-
-    def gate(site: int, outputs: Tensor, batch: Batch) -> Tensor:
-        if site not in active:
+    def __call__(self, site: int, outputs: Tensor, batch: Batch) -> Tensor:
+        if site not in self.sites:
             return outputs
-        chosen = by_site[site][..., : outputs.shape[-1]].to(outputs.device)
+        chosen = self._by_site[site][..., : outputs.shape[-1]].to(outputs.device)
         if len(chosen) > 1:
             # Unlike indexing, an embedding sums its gradient in a fixed order.
             choices = torch.cat([torch.ones_like(chosen[:1]), chosen]).flatten(1)
             rows = batch.variants.to(outputs.device) - UNEDITED
             chosen = nn.functional.embedding(rows, choices).unflatten(-1, chosen.shape[1:])
         return outputs * chosen.to(outputs.dtype)
-
-    return gate
 
 
 class Engine:
@@ -54,8 +53,9 @@ class Engine:
         self.device = input_device(model)
         self.vocabulary = model.get_output_embeddings().weight.shape[0]
         self.budget = token_budget(model, layout, self.device)
+        self.in_main_memory = all(weight.is_cpu for weight in layout.blocks.parameters())
         self.recompute = recompute
-        self.packs_trees = self.skips_layers = False
+        self.packs_trees = self.walks_trees = self.skips_layers = False
         self.batch: Batch | None = None
         self._intervention: Intervention | None = None
         self._update_hooks = ExitStack()
@@ -65,16 +65,26 @@ class Engine:
         self._rewire()
 
     def batches(
-        self, asks: Sequence[Ask], *, whole_vocabulary: bool = False, trees: bool = True
+        self, asks: Sequence[Ask], *, whole_vocabulary: bool = False, trees: bool = True, walk: bool = True
     ) -> Iterator[Batch]:
+        """Without `walk`, attention gets a mask even where it could follow paths."""
+        longest_walked = LONGEST_WALKED if trees and walk and self.walks_trees else 0
         groups = defaultdict(list)
         for index, ask in enumerate(asks):
-            groups[self.limits.regime(len(ask.prompt) + len(ask.answer) - 1)].append(index)
+            length = len(ask.prompt) + len(ask.answer) - 1
+            groups[*self.limits.regime(length), length <= longest_walked].append(index)
         # Logits for the whole vocabulary can outweigh everything else in a pass.
         budget = self.budget // 2 if whole_vocabulary else self.budget
-        for (within_reach, _), chosen in sorted(groups.items()):
+        for (within_reach, _, short), chosen in sorted(groups.items()):
             width = self.limits.reach if trees and self.packs_trees and within_reach else 0
-            yield from pack(asks, chosen, budget=budget, tree_width=width, device=self.device)
+            yield from pack(
+                asks,
+                chosen,
+                budget=budget,
+                tree_width=width,
+                walked=short and within_reach,
+                device=self.device,
+            )
 
     def logits(
         self,
@@ -89,7 +99,7 @@ class Engine:
         self._reset()
         self.batch, self._intervention, self._whole_vocabulary = batch, intervention, whole_vocabulary
         self.layout.hook_updates(updates or {}, self._update_hooks)
-        mask = batch.mask(self.model.dtype)
+        mask = batch.paths() if batch.walked else batch.mask(self.model.dtype)
         tree = {} if mask is None else {"attention_mask": mask, "position_ids": batch.positions}
         logits = self.model(input_ids=batch.ids, use_cache=False, **tree).logits[0].to(self.device)
         return logits if whole_vocabulary else logits[:, 0]
@@ -155,22 +165,15 @@ class Engine:
         self._update_hooks.close()
 
     def _rewire(self) -> None:
-        accelerate_blocks(self.layout.blocks)
+        accelerate(self.layout.blocks, self.model.dtype, self.in_main_memory)
         for number, site in enumerate(self.layout.sites):
             site.projection.register_forward_pre_hook(partial(self._intervene, number))
         for layer, block in enumerate(self.layout.blocks):
-            self._wrap(block, partial(self._run_block, layer))
+            wrap(block, partial(self._run_block, layer))
         for module in self._after_last_attention():
-            self._wrap(module, self._read_nodes_only)
+            wrap(module, self._read_nodes_only)
         head = self.model.get_output_embeddings()
         override(head, partial(self._unembed, head))
-
-    @staticmethod
-    def _wrap(module: nn.Module, wrapper: Callable[..., Any]) -> None:
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(original, *args, **kwargs)
-
-        original = override(module, forward)
 
     def _after_last_attention(self) -> list[nn.Module]:
         """The last block's projection and MLP, whose output at one node reaches no other node."""

@@ -1,121 +1,107 @@
-"""Faster arithmetic for the parts of a frozen model. Each replacement computes the same function."""
+"""Give the parts of a frozen model faster arithmetic. Each computes the same function."""
 
+import math
+import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.activations import FastGELUActivation, GELUTanh, NewGELUActivation
-from transformers.masking_utils import eager_mask
+from transformers.activations import FastGELUActivation, GELUTanh, NewGELUActivation, SiLUActivation
+from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.pytorch_utils import Conv1D
 
+from unecho.model import fused
 from unecho.model.layout import matrix
 from unecho.model.products import FrozenLinear, onednn_pays
+from unecho.model.rewiring import override, wrap
 
-GROUPED_ATTENTION = "unecho_grouped"
 # Packing copies each weight once per direction, for a gain of about a tenth: worth it on small models only.
 _PACKING_LIMIT_BYTES = 1 << 30
-_GELU_LANES = 16
+_TANH_GELU = (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
+_SIGMOID_TERMS = {
+    **dict.fromkeys((NewGELUActivation, FastGELUActivation, GELUTanh), _TANH_GELU),
+    **dict.fromkeys((nn.SiLU, SiLUActivation), (1.0, 0.0)),
+}
+_ROTARY = "apply_rotary_pos_emb"
 
 
-def override(module: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Replace a module's arithmetic, inside the wrapper with which accelerate moves its weights."""
-    name = "_old_forward" if hasattr(module, "_old_forward") else "forward"
-    original = getattr(module, name)
-    setattr(module, name, forward)
-    return original
-
-
-def accelerate_blocks(blocks: nn.Module) -> None:
+def accelerate(blocks: nn.Module, dtype: torch.dtype, in_main_memory: bool) -> None:
     packed = sum(weight.nbytes for weight in blocks.parameters()) <= _PACKING_LIMIT_BYTES
     module: Any
     for module in blocks.modules():
-        if type(module) in (NewGELUActivation, FastGELUActivation, GELUTanh):
-            override(module, _tanh_gelu)
-        elif not (isinstance(getattr(module, "weight", None), Tensor) and module.weight.is_cpu):
-            continue
+        if not in_main_memory:
+            if _SIGMOID_TERMS.get(type(module)) == _TANH_GELU:
+                override(module, nn.GELU(approximate="tanh").forward)
         elif type(module) in (nn.Linear, Conv1D) and onednn_pays(module.weight.dtype):
             override(module, FrozenLinear(matrix(module), module.bias, packed))
-        elif type(module).__name__.endswith("RMSNorm") and module.weight.ndim == 1:
-            _shorten_backward(module)
+        elif dtype in fused.DTYPES:
+            _fuse(module, dtype)
 
 
-def _tanh_gelu(x: Tensor) -> Tensor:
-    if x.is_cpu and x.shape[-1] % _GELU_LANES == 0 and onednn_pays(x.dtype):
-        return _TanhGelu.apply(x)
-    return nn.functional.gelu(x, approximate="tanh")
+def _fuse(module: Any, dtype: torch.dtype) -> None:
+    source = sys.modules[type(module).__module__]
+    if type(module) in _SIGMOID_TERMS:
+        override(module, lambda x: fused.Activation.apply(x, None, *_SIGMOID_TERMS[type(module)]))
+    elif _is_plain_gated_mlp(module):
+        override(module, partial(_gated_mlp, module))
+    elif type(module).__name__.endswith("RMSNorm") and getattr(module, "weight", torch.empty(())).ndim == 1:
+        _fuse_norm(module, dtype)
+    elif type(module).__name__.endswith("Attention") and _is_plain_rotary(getattr(source, _ROTARY, None)):
+        _fuse_rotary(module, source)
+
+
+def _is_plain_gated_mlp(module: Any) -> bool:
+    """Compared by code, since no probe would show a clamp that only large inputs reach."""
+    own, plain = getattr(type(module).forward, "__code__", None), LlamaMLP.forward.__code__
+    same = own is not None and (own.co_code, own.co_names) == (plain.co_code, plain.co_names)
+    return same and type(module.act_fn) in _SIGMOID_TERMS
+
+
+def _gated_mlp(mlp: Any, x: Tensor) -> Tensor:
+    terms = _SIGMOID_TERMS[type(mlp.act_fn)]
+    return mlp.down_proj(fused.Activation.apply(mlp.gate_proj(x), mlp.up_proj(x), *terms))
+
+
+def _fuse_norm(norm: Any, dtype: torch.dtype) -> None:
+    """If a probe shows that it is the usual RMS norm."""
+    epsilon = getattr(norm, "variance_epsilon", None) or getattr(norm, "eps", None) or 0.0
+    large = torch.full((1, len(norm.weight)), 1024.0)
+    scale = norm.forward(large)[0].float()  # some families add 1 to the weight
+    probe = torch.linspace(-0.002, 0.005, len(scale), dtype=dtype)[None]
+    found, expected = norm.forward(probe), nn.functional.rms_norm(probe.float(), scale.shape, scale, epsilon)
+    if found.dtype == dtype and torch.allclose(found.float(), expected, 4 * torch.finfo(dtype).eps + 1e-5):
+        own = override(norm, lambda x: fused.RMSNorm.apply(x, scale, epsilon) if x.dtype == dtype else own(x))
 
 
 @cache
-def _identity(dtype: torch.dtype) -> Tensor:
-    return torch.eye(_GELU_LANES, dtype=dtype)
+def _is_plain_rotary(rotary: Any) -> bool:
+    x = torch.arange(32.0).view(1, 2, 2, 8)
+    cos, sin = torch.arange(16.0).sqrt().view(2, 1, 2, 4).repeat(1, 1, 1, 2)
+    expected = x * cos + torch.cat([-x[..., 4:], x[..., :4]], -1) * sin
+    try:
+        return all(torch.allclose(each, expected) for each in rotary(x, x, cos, sin))
+    except (TypeError, RuntimeError):  # there is none, or it takes other arguments
+        return False
 
 
-class _TanhGelu(torch.autograd.Function):
-    """oneDNN's is several times faster than torch's, but torch offers it only as the end of a product."""
+def _fuse_rotary(attention: Any, source: Any) -> None:
+    """Attention calls a global of its source file, so that is swapped for the length of the call."""
+    own_rotary = getattr(source, _ROTARY)
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
-        lanes = x.reshape(-1, _GELU_LANES)
-        found = torch.ops.mkldnn._linear_pointwise(lanes, _identity(x.dtype), None, "gelu", [], "tanh")
-        return found.view(x.shape)
+    def rotary(*tensors: Tensor, **options: Any) -> Any:
+        query, key, *angles = tensors
+        usual = len(angles) == 2 and not options and angles[0].shape[1:] == query.shape[2:]
+        if not (usual and query.is_cpu and query.dtype in fused.DTYPES):
+            return own_rotary(*tensors, **options)
+        return fused.Rotation.apply(query, *angles), fused.Rotation.apply(key, *angles)
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        # The slope of the erf form is quicker, and within 0.001: less than bfloat16 rounds away at 1.
-        form = "none" if gradient.dtype == torch.bfloat16 else "tanh"
-        return torch.ops.aten.gelu_backward(gradient, *ctx.saved_tensors, approximate=form)
+    def swapping(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        setattr(source, _ROTARY, rotary)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            setattr(source, _ROTARY, own_rotary)
 
-
-def _shorten_backward(norm: Any) -> None:
-    """Give an RMS norm a fused gradient, if a probe shows that it is the usual one."""
-    epsilon = getattr(norm, "variance_epsilon", None) or getattr(norm, "eps", None) or 0.0
-    scale = norm.forward(torch.full_like(norm.weight, 1024)[None])[
-        0
-    ].float()  # some families add 1 to the weight
-    probe = torch.linspace(-0.002, 0.005, len(scale), dtype=norm.weight.dtype)[None]
-    expected = nn.functional.rms_norm(probe.float(), scale.shape, scale, epsilon)
-    if torch.allclose(norm.forward(probe).float(), expected, rtol=4 * torch.finfo(probe.dtype).eps + 1e-5):
-        own = override(norm, lambda x: _RMSNorm.apply(x, own, scale, epsilon) if x.requires_grad else own(x))
-
-
-class _RMSNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, own: Callable[[Tensor], Tensor], scale: Tensor, epsilon: float
-    ) -> Tensor:
-        ctx.save_for_backward(x, scale)
-        ctx.epsilon = epsilon
-        return own(x)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        x, scale = ctx.saved_tensors
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-        inverse = (length.square() / len(scale) + ctx.epsilon).rsqrt().contiguous()
-        gradient = gradient.to(x.dtype)
-        centred, _, _ = torch.ops.aten.native_layer_norm_backward(
-            gradient, x, scale.shape, torch.zeros_like(inverse), inverse, scale, None, [True, False, False]
-        )
-        # A layer norm with a mean of zero differs only in taking out this average.
-        average = (gradient @ scale.to(x.dtype))[..., None] * inverse / len(scale)
-        return centred.add_(average.to(x.dtype)), None, None, None
-
-
-def _grouped_attention(
-    _module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **options: Any
-) -> tuple[Tensor, None]:
-    """What sdpa computes. Queries that share a key head are stacked, so no key or value is repeated."""
-    rows, heads, nodes, width = query.shape
-    stacked = (rows, key.shape[1], -1)
-    scores = (query.reshape(*stacked, width) @ key.mT).view(rows, heads, nodes, -1)
-    weights = attention_mask.add(scores, alpha=options.get("scaling") or width**-0.5).softmax(-1)
-    outputs = weights.view(*stacked, key.shape[2]) @ value
-    return outputs.view(rows, heads, nodes, -1).transpose(1, 2).contiguous(), None
-
-
-AttentionInterface.register(GROUPED_ATTENTION, _grouped_attention)
-AttentionMaskInterface.register(GROUPED_ATTENTION, eager_mask)
+    wrap(attention, swapping)

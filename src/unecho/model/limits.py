@@ -9,6 +9,8 @@ import torch
 from unecho.model.layout import Layout
 
 LONGEST_PROMPT = 131_072
+LONGEST_WALKED = 128
+"""On longer prompts, matrix products under a mask are quicker than visiting each node's ancestors."""
 _LOCAL_ATTENTION = ("sliding_window", "window_size", "attention_chunk_size")
 
 

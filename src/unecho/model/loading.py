@@ -17,7 +17,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.utils import logging
 
 from unecho.errors import UnechoError, first_line, some
-from unecho.model.kernels import GROUPED_ATTENTION
+from unecho.model.walking import WALKING
 from unecho.settings import ModelSettings
 
 ModelSource = Any
@@ -75,8 +75,8 @@ def _attention_for(model: Any) -> str:
         return current
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None) or not model._supports_sdpa:
         return "eager"
-    if model.device.type == "cpu" and model.dtype != torch.float32:
-        return GROUPED_ATTENTION  # sdpa is slow here, above all in its backward pass
+    if model.device.type == "cpu":
+        return WALKING
     return current if current == "eager" else "sdpa"
 
 

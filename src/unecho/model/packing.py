@@ -35,7 +35,7 @@ class Ask(NamedTuple):
         return self.prompt + self.answer[:-1]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Batch:
     """One forward pass. The first four tensors are (row, node); a read is one answer token."""
 
@@ -51,6 +51,8 @@ class Batch:
     targets: Tensor
     owners: np.ndarray
     """Each read's index into the asks. An ask's reads are adjacent and in order."""
+    walked: bool
+    """Attention follows `paths`, so it needs no mask and costs no more in a wider row."""
 
     def path(self, node: int) -> tuple[int, Tensor]:
         """The row of a flat node, and the column of each token of its sequence."""
@@ -58,6 +60,20 @@ class Batch:
         if self.ends is None:
             return row, torch.arange(column + 1, device=self.ids.device)
         return row, (self.ends[row, : column + 1] > column).nonzero()[:, 0]
+
+    def variants_below(self) -> Tensor:
+        """For each (row, node), the variant of an ask that passes through it: the next to be read."""
+        flat = torch.arange(self.ids.numel(), device=self.ids.device)
+        next_read = self.nodes[torch.searchsorted(self.nodes, flat).clamp(max=len(self.nodes) - 1)]
+        return self.variants.flatten()[next_read].view_as(self.ids)
+
+    def paths(self) -> Tensor:
+        """(row, 1, node, position): the flat index of each ancestor, and -1 past the node's own position."""
+        own = self.positions.flatten()
+        positions, nodes = torch.arange(int(own.max()) + 1)[:, None], torch.arange(len(own))
+        # In depth-first order, a node's ancestor at a position is the latest node to have held it.
+        latest = torch.where(own == positions, nodes, 0).cummax(1).values.masked_fill_(own < positions, -1)
+        return latest.T.contiguous().view(len(self.ids), 1, -1, len(positions))
 
     def mask(self, dtype: torch.dtype) -> Tensor | None:
         if self.ends is None:
@@ -82,10 +98,19 @@ class _Row:
 
 
 def pack(
-    asks: Sequence[Ask], chosen: Sequence[int], *, budget: int, tree_width: int, device: torch.device
+    asks: Sequence[Ask],
+    chosen: Sequence[int],
+    *,
+    budget: int,
+    tree_width: int,
+    walked: bool,
+    device: torch.device,
 ) -> Iterator[Batch]:
-    """Batches of at most `budget` nodes for the chosen asks. No row branches past `tree_width` nodes."""
+    """Batches of at most `budget` nodes for the chosen asks. No masked row branches past `tree_width`."""
     entries = _sorted_entries(asks, chosen)
+    if walked:
+        yield from (_batch(asks, [row], device, walked) for row in _fill_rows(entries, budget, budget))
+        return
     one_pass = sum(entry.length - entry.shared for entry in entries) <= budget
     rows = _least_padded(entries, tree_width) if one_pass else _fill_rows(entries, ROW_WIDTH, tree_width)
     rows.sort(key=lambda row: -row.size)
@@ -93,7 +118,7 @@ def pack(
         fitting = rows[: max(1, budget // rows[0].size)]
         group = [row for row in fitting if one_pass or 2 * row.size >= rows[0].size]
         del rows[: len(group)]
-        yield _batch(asks, group, device)
+        yield _batch(asks, group, device, walked)
 
 
 def _sorted_entries(asks: Sequence[Ask], chosen: Sequence[int]) -> list[_Entry]:
@@ -152,7 +177,7 @@ def _padded_cost(rows: list[_Row]) -> float:
     return len(rows) * width * (1 + width / _ATTENTION_PARITY)
 
 
-def _batch(asks: Sequence[Ask], rows: list[_Row], device: torch.device) -> Batch:
+def _batch(asks: Sequence[Ask], rows: list[_Row], device: torch.device, walked: bool) -> Batch:
     width = rows[0].size
     grid = np.zeros((4, len(rows), width), dtype=np.int64)
     grid[2], grid[3] = UNEDITED, np.arange(1, width + 1)  # padding sees only itself
@@ -168,7 +193,7 @@ def _batch(asks: Sequence[Ask], rows: list[_Row], device: torch.device) -> Batch
     ids, positions, variants, ends = torch.from_numpy(grid).to(device)
     nodes, inverse = np.unique(reads, return_inverse=True)
     distinct, places, tokens = (torch.as_tensor(each, device=device) for each in (nodes, inverse, targets))
-    return Batch(ids, positions, variants, None if plain else ends, distinct, places, tokens, owners)
+    return Batch(ids, positions, variants, None if plain else ends, distinct, places, tokens, owners, walked)
 
 
 def _lay_out(asks: Sequence[Ask], row: _Row) -> tuple[list[list[int]], list[int]]:

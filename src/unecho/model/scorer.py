@@ -11,7 +11,7 @@ from torch import Tensor
 
 from unecho.journal import Arrays, Journal
 from unecho.model.chunks import Chunk, Job, chunks
-from unecho.model.engine import Engine, gated_sites, gating
+from unecho.model.engine import Engine, Gating
 from unecho.model.packing import Ask
 from unecho.model.passes import Round, blank, evaluate_rounds
 from unecho.progress import Progress
@@ -46,14 +46,10 @@ class Scorer:
         results = [blank(len(asks)) for _, asks in jobs]
         with self.progress.bar(sum(len(asks) for _, asks in jobs)) as advance:
             for chunk in chunks(jobs, self.engine.budget):
-                ends = np.cumsum([len(indices) for indices in chunk.indices])
                 for name, table in self._evaluate(jobs, chunk, whole_vocabulary).items():
-                    for members, row in zip(chunk.jobs, table, strict=True):
-                        for job, indices, part in zip(
-                            members, chunk.indices, np.split(row, ends), strict=False
-                        ):
-                            results[job][name][indices] = part
-                advance(int(ends[-1]) * len(chunk.jobs))
+                    for job, indices, values in chunk.by_job(table):
+                        results[job][name][indices] = values
+                advance(sum(map(len, chunk.indices)) * len(chunk.jobs))
         return results
 
     def _evaluate(self, jobs: Sequence[Job], chunk: Chunk, whole_vocabulary: bool) -> Arrays:
@@ -73,6 +69,5 @@ class Scorer:
         return self.journal.once((asks, content, whole_vocabulary), work)
 
     def _round(self, gains: Tensor) -> Round:
-        sites = self.engine.layout.sites
-        first = min(gated_sites(gains), default=-1)
-        return Round(gating(gains.to(self.engine.device)), sites[first].layer)
+        gate = Gating(gains.to(self.engine.device))
+        return Round(gate, self.engine.layout.sites[min(gate.sites, default=-1)].layer)

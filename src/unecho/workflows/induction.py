@@ -168,7 +168,7 @@ def causes(lab: InductionLab, tables: Tables) -> Tables:
     together = [Patch(OUTPUT, lab.layout.numbers(heads)) for heads in sets.values()]
 
     def work(patcher: Patcher) -> np.ndarray:
-        return np.r_[patcher.every_head([OUTPUT]).ravel(), patcher.activations(together)]
+        return np.c_[patcher.every_head([OUTPUT])[..., 0], patcher.activations(together)]
 
     usable, listed = Pairs.packaged(min(PAIRS_PER_CATEGORY, lab.settings.count), lab.seed).tokenise(lab)
     labels = pd.concat(

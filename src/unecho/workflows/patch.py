@@ -15,6 +15,7 @@ from unecho.heads import head_names
 from unecho.journal import Arrays
 from unecho.methods.patching import INPUTS, OUTPUT, Patcher, TokenPair, tokenised
 from unecho.model.attention import can_tap
+from unecho.model.chunks import runs_of
 from unecho.model.loading import ModelSource
 from unecho.prompts.repeat_files import read_pairs
 from unecho.prompts.repeats import Pair, built_in_pairs
@@ -84,16 +85,19 @@ class Patched(NamedTuple):
 def patch_pairs(
     lab: Lab, pairs: Sequence[TokenPair], purpose: object, inputs: bool, work: Callable[[Patcher], np.ndarray]
 ) -> Patched:
-    def one(pair: TokenPair) -> Arrays:
-        patcher = Patcher(lab.engine, pair, inputs)
-        return {"margins": np.r_[patcher.clean.margin, patcher.corrupted.margin, work(patcher).ravel()]}
+    def margins_of(group: Sequence[TokenPair]) -> Arrays:
+        patcher = Patcher(lab.engine, group, inputs)
+        patched = work(patcher).reshape(len(group), -1)
+        return {"margins": np.c_[patcher.clean.margins, patcher.corrupted.margins, patched]}
 
-    rows = []
+    # Enough pairs that the patches of one layer fill a pass.
+    tokens = max(1, lab.engine.budget // lab.layout.heads_per_layer)
+    parts = []
     with lab.scorer.progress.bar(len(pairs)) as advance:
-        for pair in pairs:
-            rows.append(lab.scorer.journal.once((purpose, pair), partial(one, pair))["margins"])
-            advance(1)
-    margins = np.array(rows)
+        for group in (pairs[run] for run in runs_of([len(pair.corrupted) for pair in pairs], tokens)):
+            parts.append(lab.scorer.journal.once((purpose, group), partial(margins_of, group))["margins"])
+            advance(len(group))
+    margins = np.concatenate(parts)
     return Patched(margins[:, 0], margins[:, 1], margins[:, 2:])
 
 

@@ -38,6 +38,8 @@ from unecho.workflows.lab import Lab, signed
 STRENGTHS = (0.25, 0.5, 0.7, 0.85, 1.0)
 TRIALS_PER_RELATION, WORD_CLASSES = 60, 1000
 OPENING_TOKENS, TEXT_TOKENS, TEXTS_PER_BATCH, MOST_TEXTS = 6, 106, 64, 192
+# Cooler text repeats its names and terms, as real text does. Those are the tokens that a repair puts at risk.
+TEXT_TEMPERATURE = 0.8
 
 
 @dataclass(frozen=True)
@@ -52,13 +54,10 @@ class RepairMaterial:
 
 
 class RepairLab(Lab[FixSettings, RepairMaterial]):
-    def untrained(self) -> Adjustment:
-        linears = adjustable_linears(self.layout)
-        return Adjustment(self.engine, self.settings.gains, self.settings.rank, linears, self.seed)
-
     @cached_property
     def adjustment(self) -> Adjustment:
-        adjustment = self.untrained()
+        linears = adjustable_linears(self.layout)
+        adjustment = Adjustment(self.engine, self.settings.gains, self.settings.rank, linears, self.seed)
         train(self.scorer, self.course(), adjustment)
         return adjustment
 
@@ -111,11 +110,8 @@ class RepairLab(Lab[FixSettings, RepairMaterial]):
         count = min(MOST_TEXTS, self.settings.steps)
 
         def write(prompts: list[Ids], seed: int) -> Arrays:
-            return {
-                "ids": np.hstack(
-                    [prompts, generate(self.engine, prompts, TEXT_TOKENS - OPENING_TOKENS, seed)]
-                )
-            }
+            rest = generate(self.engine, prompts, TEXT_TOKENS - OPENING_TOKENS, TEXT_TEMPERATURE, seed)
+            return {"ids": np.hstack([prompts, rest])}
 
         texts = []
         for start in range(0, count, TEXTS_PER_BATCH):
