@@ -93,6 +93,20 @@ def test_edits_of_the_same_asks_share_their_unedited_layers(family):
     assert together == 2 * (len(runs) - together)  # once for L0H1, and once for the other two sets
 
 
+def test_edits_share_the_layers_in_which_they_agree():
+    model, asks = tiny_model(), [gold for gold, _ in branching_contests()[::4]]
+    scorer, runs = scorer_for(model), []
+    scorer.engine.budget = 96
+    for site in scorer.engine.layout.sites:
+        site.projection.register_forward_hook(lambda *_, layer=site.layer: runs.append(layer))
+    sets = (["L0H1", "L2H3"], ["L1H0"], ["L0H1", "L1H2"], ["L0H1"], [], ["L0H1"])
+    for heads, scores in zip(sets, scorer.scores([(ablation(heads), asks) for heads in sets]), strict=True):
+        edited = with_heads_scaled(model, "llama", heads)
+        expected = [plain_log_probability(edited, *ask[:2]) for ask in asks]
+        np.testing.assert_allclose(scores.log_probability, expected, atol=2e-4)
+    assert [runs.count(layer) for layer in range(3)] == [2, 4, 6]
+
+
 def test_layers_are_not_skipped_where_blocks_share_more_than_the_residual_stream():
     model, carried = tiny_model(), {}
     model.model.embed_tokens.register_forward_hook(lambda *_: carried.update(extra=0))

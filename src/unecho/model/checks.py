@@ -96,7 +96,7 @@ def _still_gives(engine: Engine, asks: list[Ask], rows: Tensor, tolerance: float
 def _skipping_is_exact(engine: Engine, ask: Ask) -> bool:
     """It is not where blocks pass each other more than the residual stream."""
     engine.skips_layers, depth = True, len(engine.layout.blocks)
-    rounds = [Round(None, layer) for layer in (depth - 1, depth - 1, depth // 2)]
+    rounds = [Round(None, layer) for layer in (0, depth - 1, depth // 2)]
     try:
         logits = evaluate_rounds(engine, [Ask(ask.prompt[:4], ask.answer)], rounds)["value"]
     except (KeyError, TypeError):

@@ -29,11 +29,11 @@ class Chunk(NamedTuple):
 
 
 def chunks(jobs: Sequence[Job], budget: int) -> Iterator[Chunk]:
-    """Jobs that fill a pass with the same asks become rounds. The others become variants."""
+    """Jobs that fill half a pass with the same asks become rounds. The others become variants."""
     alike: dict[object, list[int]] = defaultdict(list)
     for job, (edit, asks) in enumerate(jobs):
-        fills_a_pass = sum(map(len, {ask.ids for ask in asks})) >= budget
-        alike[tuple(asks) if fills_a_pass and not edit.updates else job].append(job)
+        is_large = 2 * sum(map(len, {ask.ids for ask in asks})) >= budget
+        alike[tuple(asks) if is_large and not edit.updates else job].append(job)
     alone = [group[0] for group in alike.values() if len(group) == 1]
     for part in _cut(jobs, alone, _BUDGETS * budget):
         yield Chunk([list(part)], list(part.values()))

@@ -28,12 +28,12 @@ class Gating:
 
     def __init__(self, gains: Tensor) -> None:
         self._by_site = gains.unbind(1)
-        self.sites: Sequence[int] = range(len(self._by_site))
+        self._sites: Sequence[int] = range(len(self._by_site))
         if not gains.requires_grad:
-            self.sites = (gains != 1).transpose(0, 1).flatten(1).any(1).nonzero()[:, 0].tolist()
+            self._sites = (gains != 1).transpose(0, 1).flatten(1).any(1).nonzero()[:, 0].tolist()
 
     def __call__(self, site: int, outputs: Tensor, batch: Batch) -> Tensor:
-        if site not in self.sites:
+        if site not in self._sites:
             return outputs
         chosen = self._by_site[site][..., : outputs.shape[-1]].to(outputs.device)
         if len(chosen) > 1:
@@ -64,23 +64,19 @@ class Engine:
         self._shortcut: tuple[int, Any] = (0, None)
         self._rewire()
 
-    def batches(
-        self, asks: Sequence[Ask], *, whole_vocabulary: bool = False, trees: bool = True, walk: bool = True
-    ) -> Iterator[Batch]:
+    def batches(self, asks: Sequence[Ask], *, trees: bool = True, walk: bool = True) -> Iterator[Batch]:
         """Without `walk`, attention gets a mask even where it could follow paths."""
         longest_walked = LONGEST_WALKED if trees and walk and self.walks_trees else 0
         groups = defaultdict(list)
         for index, ask in enumerate(asks):
             length = len(ask.prompt) + len(ask.answer) - 1
             groups[*self.limits.regime(length), length <= longest_walked].append(index)
-        # Logits for the whole vocabulary can outweigh everything else in a pass.
-        budget = self.budget // 2 if whole_vocabulary else self.budget
         for (within_reach, _, short), chosen in sorted(groups.items()):
             width = self.limits.reach if trees and self.packs_trees and within_reach else 0
             yield from pack(
                 asks,
                 chosen,
-                budget=budget,
+                budget=self.budget,
                 tree_width=width,
                 walked=short and within_reach,
                 device=self.device,
@@ -125,10 +121,10 @@ class Engine:
                 )
 
     @contextmanager
-    def recording_blocks(self, outputs: dict[int, Any]) -> Iterator[None]:
-        """Keep what each block returns, by layer, for `skipping_to`."""
+    def recording_blocks(self, outputs: dict[int, Any], first: int = 0) -> Iterator[None]:
+        """Keep what each block from `first` on returns, by layer, for `skipping_to`."""
         with ExitStack() as hooks:
-            for layer, block in enumerate(self.layout.blocks):
+            for layer, block in enumerate(self.layout.blocks[first:], first):
                 hooks.enter_context(
                     block.register_forward_hook(lambda _b, _i, output, at=layer: outputs.update({at: output}))
                 )

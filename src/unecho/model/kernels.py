@@ -14,11 +14,9 @@ from transformers.pytorch_utils import Conv1D
 
 from unecho.model import fused
 from unecho.model.layout import matrix
-from unecho.model.products import FrozenLinear, onednn_pays
+from unecho.model.products import PACKING_LIMIT_BYTES, FrozenLinear, onednn_pays
 from unecho.model.rewiring import override, wrap
 
-# Packing copies each weight once per direction, for a gain of about a tenth: worth it on small models only.
-_PACKING_LIMIT_BYTES = 1 << 30
 _TANH_GELU = (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
 _SIGMOID_TERMS = {
     **dict.fromkeys((NewGELUActivation, FastGELUActivation, GELUTanh), _TANH_GELU),
@@ -28,7 +26,7 @@ _ROTARY = "apply_rotary_pos_emb"
 
 
 def accelerate(blocks: nn.Module, dtype: torch.dtype, in_main_memory: bool) -> None:
-    packed = sum(weight.nbytes for weight in blocks.parameters()) <= _PACKING_LIMIT_BYTES
+    packed = sum(weight.nbytes for weight in blocks.parameters()) <= PACKING_LIMIT_BYTES
     module: Any
     for module in blocks.modules():
         if not in_main_memory:

@@ -130,13 +130,13 @@ def _sorted_entries(asks: Sequence[Ask], chosen: Sequence[int]) -> list[_Entry]:
     entries = []
     previous: Ids = ()
     for current, index in sorted((key(asks[index]), index) for index in chosen):
-        common = _common_length(previous, current)
+        common = common_length(previous, current)
         entries.append(_Entry(index, len(current) - 1, common - (common > asks[index].start)))
         previous = current
     return entries
 
 
-def _common_length(first: Ids, second: Ids) -> int:
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     if first == second:
         return len(first)
     pairs = enumerate(zip(first, second, strict=False))

@@ -1,8 +1,7 @@
 """Take asks through the engine batch by batch, for their values or for gradients."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +22,7 @@ class Round(NamedTuple):
 
     intervention: Intervention | None
     layer: int = 0
-    """The intervention changes nothing below this layer, so rounds may share those blocks."""
+    """Below this layer it does what the round before it did, so those blocks need not run again."""
 
 
 def blank(*shape: int) -> Arrays:
@@ -53,12 +52,11 @@ def evaluate_rounds(
 
     def work() -> Arrays:
         found = blank(len(rounds), len(asks))
-        for batch in engine.batches(asks, whole_vocabulary=whole_vocabulary):
-            for number, sharing in _sharing_blocks(engine, rounds):
-                with sharing:
-                    values = engine.logits(
-                        batch, rounds[number].intervention, updates, whole_vocabulary=whole_vocabulary
-                    )
+        for batch in engine.batches(asks):
+            outputs: dict[int, Any] = {}
+            for number, (intervention, layer) in enumerate(rounds):
+                with _sharing_blocks(engine, outputs, layer) if len(rounds) > 1 else nullcontext():
+                    values = engine.logits(batch, intervention, updates, whole_vocabulary=whole_vocabulary)
                 own = {name: table[number] for name, table in found.items()}
                 if whole_vocabulary:
                     values = _read_vocabulary(values, batch, own)
@@ -71,14 +69,11 @@ def evaluate_rounds(
     return found
 
 
-def _sharing_blocks(engine: Engine, rounds: Sequence[Round]) -> Iterator[tuple[int, AbstractContextManager]]:
-    """The round that starts highest runs first. Its lower blocks are unedited, and serve all the others."""
-    first, *others = sorted(range(len(rounds)), key=lambda number: -rounds[number].layer)
-    outputs: dict[int, Any] = {}
-    yield first, engine.recording_blocks(outputs) if others else nullcontext()
-    for number in others:
-        layer = rounds[number].layer
-        yield number, engine.skipping_to(layer, partial(lambda below, _batch: outputs[below], layer - 1))
+@contextmanager
+def _sharing_blocks(engine: Engine, outputs: dict[int, Any], layer: int) -> Iterator[None]:
+    """Take the blocks below `layer` from `outputs`, and put the others there for the next round."""
+    with engine.skipping_to(layer, lambda _: outputs[layer - 1]), engine.recording_blocks(outputs, layer):
+        yield
 
 
 def _read_vocabulary(logits: Tensor, batch: Batch, found: Arrays) -> Tensor:

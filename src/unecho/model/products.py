@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+# Packing copies each weight once per direction, for a gain of about a tenth: worth it on small models only.
+PACKING_LIMIT_BYTES = 1 << 30
+
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
@@ -69,5 +72,5 @@ class _FrozenProduct(torch.autograd.Function):
 def float32_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     weight, bias = weight.float(), None if bias is None else bias.float()
     if weight.is_cpu and onednn_pays(torch.float32):
-        return FrozenLinear(weight, bias, packed=False)
+        return FrozenLinear(weight, bias, packed=weight.nbytes <= PACKING_LIMIT_BYTES // 4)
     return partial(nn.functional.linear, weight=weight, bias=bias)

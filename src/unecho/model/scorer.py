@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from hashlib import sha256
+from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from unecho.edits import Edit
 from unecho.journal import Arrays, Journal
 from unecho.model.chunks import Chunk, Job, chunks
 from unecho.model.engine import Engine, Gating
-from unecho.model.packing import Ask
+from unecho.model.packing import Ask, common_length
 from unecho.model.passes import Round, blank, evaluate_rounds
 from unecho.progress import Progress
 
@@ -63,11 +65,17 @@ class Scorer:
             torch.stack(torch.broadcast_tensors(*(layout.gains(jobs[job][0]) for job in members)))
             for members in chunk.jobs
         ]
-        rounds = [self._round(each) for each in gains]
-        work = partial(evaluate_rounds, self.engine, asks, rounds, whole_vocabulary, layout.updates(edit))
+        work = partial(self._in_rounds, asks, gains, whole_vocabulary, edit)
         content = [sha256(each.numpy().tobytes() + (edit.updates or b"")).hexdigest() for each in gains]
         return self.journal.once((asks, content, whole_vocabulary), work)
 
-    def _round(self, gains: Tensor) -> Round:
-        gate = Gating(gains.to(self.engine.device))
-        return Round(gate, self.engine.layout.sites[min(gate.sites, default=-1)].layer)
+    def _in_rounds(self, asks: list[Ask], gains: list[Tensor], whole_vocabulary: bool, edit: Edit) -> Arrays:
+        """Sorted by gains from the lowest layer up, neighbouring rounds have the most blocks in common."""
+        engine, sites = self.engine, self.engine.layout.sites
+        keys = [[site.numpy().tobytes() for site in each.unbind(1)] for each in gains]
+        order = sorted(range(len(gains)), key=keys.__getitem__)
+        shared = [common_length(keys[before], keys[after]) for before, after in pairwise(order)]
+        layers = [0, *(sites[min(count, len(sites) - 1)].layer for count in shared)]
+        rounds = [Round(Gating(gains[n].to(engine.device)), at) for n, at in zip(order, layers, strict=True)]
+        found = evaluate_rounds(engine, asks, rounds, whole_vocabulary, engine.layout.updates(edit))
+        return {name: table[np.argsort(order)] for name, table in found.items()}
