@@ -44,6 +44,7 @@ JOBS = {
     "report": ("report", "audit", {}),
     "explain": ("explain", GPT2, PROMPT),
     "fix": ("fix", GPT2, {}),
+    "induction": ("induction", GPT2, {}),
     "10-cases": ("measure", GPT2, {"cases": (10,)}),
     "2000-cases": ("measure", GPT2, {"cases": (2000,)}),
     "20000-cases": ("measure", GPT2, {"cases": (20_000,)}),

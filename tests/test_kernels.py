@@ -80,6 +80,15 @@ def test_loops_round_to_bfloat16_as_torch_does_and_keep_what_is_not_finite():
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-20)
 
 
+def test_rotation_keeps_the_value_and_the_gradient():
+    torch.manual_seed(0)
+    (x, pull), (cos, sin) = torch.randn(2, 3, 2, 5, 12), torch.randn(2, 1, 5, 12)
+    torch.testing.assert_close(
+        value_and_gradient(lambda x: fused.Rotation.apply(x, cos, sin), x, pull).float(),
+        value_and_gradient(lambda x: modeling_llama.apply_rotary_pos_emb(x, x, cos, sin)[0], x, pull).float(),
+    )
+
+
 def test_the_rotary_function_of_transformers_is_put_back_after_an_error():
     own, engine = modeling_llama.apply_rotary_pos_emb, scorer_for(tiny_model()).engine
 

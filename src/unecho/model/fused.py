@@ -1,14 +1,20 @@
 """The compiled loops as functions that torch can differentiate. Weights get no gradient."""
 
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 import torch
 from numpy import float32
 from torch import Tensor
 
-from unecho.model import loops
-
 DTYPES = (torch.float32, torch.bfloat16)
+
+
+@cache
+def _loops() -> Any:
+    """Imported on first use, so that a model on a GPU runs without Numba."""
+    return import_module("unecho.model.loops")
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -26,7 +32,7 @@ class Activation(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, factor: Tensor | None, linear: float, cubic: float) -> Tensor:
         ctx.save_for_backward(x, factor)
         ctx.terms, out = (float32(linear), float32(cubic)), _blank(x)
-        loops.activate(_rows(x), None if factor is None else _rows(factor), *ctx.terms, _rows(out))
+        _loops().activate(_rows(x), None if factor is None else _rows(factor), *ctx.terms, _rows(out))
         return out
 
     @staticmethod
@@ -34,7 +40,7 @@ class Activation(torch.autograd.Function):
         x, factor = ctx.saved_tensors
         by_x, by_factor = _blank(x), None if factor is None else _blank(x)
         rows = [None if each is None else _rows(each) for each in (x, factor, pull, by_x, by_factor)]
-        loops.activate_backward(*rows[:2], *ctx.terms, *rows[2:])
+        _loops().activate_backward(*rows[:2], *ctx.terms, *rows[2:])
         return by_x, by_factor, None, None
 
 
@@ -42,7 +48,7 @@ class RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
         inverses, out = scale.new_empty(x.numel() // len(scale)), _blank(x)
-        loops.rms_norm(_rows(x), scale, float32(epsilon), inverses, _rows(out))
+        _loops().rms_norm(_rows(x), scale, float32(epsilon), inverses, _rows(out))
         ctx.save_for_backward(x, scale, inverses)
         return out
 
@@ -50,7 +56,7 @@ class RMSNorm(torch.autograd.Function):
     def backward(ctx: Any, pull: Tensor) -> tuple[Tensor, None, None]:
         x, scale, inverses = ctx.saved_tensors
         out = _blank(x)
-        loops.rms_norm_backward(_rows(x), scale, inverses, _rows(pull), _rows(out))
+        _loops().rms_norm_backward(_rows(x), scale, inverses, _rows(pull), _rows(out))
         return out, None, None
 
 
@@ -59,18 +65,19 @@ class Rotation(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.angles = [_rows(each.expand(len(x), -1, -1)) for each in (cos, sin)]
-        return _rotated(x, 1, *ctx.angles)
+        ctx.angles = [each.expand(len(x), -1, -1).reshape(-1, 2, x.shape[-1] // 2) for each in (cos, sin)]
+        return _rotated(x, *ctx.angles)
 
     @staticmethod
     def backward(ctx: Any, pull: Tensor) -> tuple[Tensor, None, None]:
-        return _rotated(pull, -1, *ctx.angles), None, None
+        cos, sin = ctx.angles
+        return _rotated(pull, cos, -sin.flip(1)), None, None
 
 
-def _rotated(x: Tensor, direction: int, cos: Tensor, sin: Tensor) -> Tensor:
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     x = x.transpose(1, 2)
     out, halves = _blank(x), (len(cos), x.shape[2], 2, -1)
-    loops.rotate(x.reshape(halves), cos, sin, float32(direction), out.view(halves))
+    _loops().rotate(x.reshape(halves), cos, sin, out.view(halves))
     return out.transpose(1, 2)
 
 
@@ -91,8 +98,8 @@ class TreeAttention(torch.autograd.Function):
         by_weight = _matched(pull, value, paths, ctx.scale, elsewhere=0)
         by_score = torch.ops.aten._softmax_backward_data(by_weight, weights, -1, weights.dtype)
         by_key, by_value = _blank(key), _blank(value)
-        loops.gather_descendants(by_score, query, paths, by_key)
-        loops.gather_descendants(weights, pull, paths, by_value)
+        _loops().gather_descendants(by_score, query, paths, by_key)
+        _loops().gather_descendants(weights, pull, paths, by_value)
         return by_value, _gathered(by_score, key, paths), by_key, None, None
 
 
@@ -102,11 +109,11 @@ def tree_weights(query: Tensor, key: Tensor, paths: Tensor, scale: float) -> Ten
 
 def _matched(query: Tensor, key: Tensor, paths: Tensor, scale: float, elsewhere: float) -> Tensor:
     out = torch.full((*query.shape[:3], paths.shape[1]), elsewhere, dtype=torch.float32)
-    loops.match(query, key, paths, float32(scale), out)
+    _loops().match(query, key, paths, float32(scale), out)
     return out
 
 
 def _gathered(weights: Tensor, value: Tensor, paths: Tensor) -> Tensor:
     out = value.new_empty(*weights.shape[:3], value.shape[-1])
-    loops.gather(weights, value, paths, out)
+    _loops().gather(weights, value, paths, out)
     return out

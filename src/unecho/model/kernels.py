@@ -39,14 +39,14 @@ def accelerate(blocks: nn.Module, dtype: torch.dtype, in_main_memory: bool) -> N
 
 
 def _fuse(module: Any, dtype: torch.dtype) -> None:
-    source = sys.modules[type(module).__module__]
-    if type(module) in _SIGMOID_TERMS:
-        override(module, lambda x: fused.Activation.apply(x, None, *_SIGMOID_TERMS[type(module)]))
+    kind, source = type(module), sys.modules.get(type(module).__module__)
+    if kind in _SIGMOID_TERMS:
+        override(module, lambda x: fused.Activation.apply(x, None, *_SIGMOID_TERMS[kind]))
     elif _is_plain_gated_mlp(module):
         override(module, partial(_gated_mlp, module))
-    elif type(module).__name__.endswith("RMSNorm") and getattr(module, "weight", torch.empty(())).ndim == 1:
+    elif kind.__name__.endswith("RMSNorm") and getattr(getattr(module, "weight", None), "ndim", 0) == 1:
         _fuse_norm(module, dtype)
-    elif type(module).__name__.endswith("Attention") and _is_plain_rotary(getattr(source, _ROTARY, None)):
+    elif kind.__name__.endswith("Attention") and _is_plain_rotary(getattr(source, _ROTARY, None)):
         _fuse_rotary(module, source)
 
 
@@ -69,14 +69,19 @@ def _fuse_norm(norm: Any, dtype: torch.dtype) -> None:
     scale = norm.forward(large)[0].float()  # some families add 1 to the weight
     probe = torch.linspace(-0.002, 0.005, len(scale), dtype=dtype)[None]
     found, expected = norm.forward(probe), nn.functional.rms_norm(probe.float(), scale.shape, scale, epsilon)
+
+    def forward(x: Tensor) -> Tensor:
+        usual = x.dtype == dtype and x.shape[-1] == len(scale)
+        return fused.RMSNorm.apply(x, scale, epsilon) if usual else own(x)
+
     if found.dtype == dtype and torch.allclose(found.float(), expected, 4 * torch.finfo(dtype).eps + 1e-5):
-        own = override(norm, lambda x: fused.RMSNorm.apply(x, scale, epsilon) if x.dtype == dtype else own(x))
+        own = override(norm, forward)
 
 
 @cache
 def _is_plain_rotary(rotary: Any) -> bool:
     x = torch.arange(32.0).view(1, 2, 2, 8)
-    cos, sin = torch.arange(16.0).sqrt().view(2, 1, 2, 4).repeat(1, 1, 1, 2)
+    cos, sin = torch.arange(32.0).sqrt().view(2, 1, 2, 8)
     expected = x * cos + torch.cat([-x[..., 4:], x[..., :4]], -1) * sin
     try:
         return all(torch.allclose(each, expected) for each in rotary(x, x, cos, sin))

@@ -135,15 +135,15 @@ def rms_norm_backward(x: Array, scale: Array, inverses: Array, pull: Array, out:
 
 
 @_loop
-def rotate(x: Array, cos: Array, sin: Array, direction: float32, out: Array) -> None:
+def rotate(x: Array, cos: Array, sin: Array, out: Array) -> None:
     """Turn each channel of a head's first half with its partner in the second."""
     for node in prange(len(x)):
         for head in range(x.shape[1]):
             for at in range(x.shape[3]):
                 first, second = _wide(x[node, head, 0, at]), _wide(x[node, head, 1, at])
-                near, far = _wide(cos[node, at]), direction * _wide(sin[node, at])
-                out[node, head, 0, at] = _like(out, first * near - second * far)
-                out[node, head, 1, at] = _like(out, second * near + first * far)
+                new_first = first * _wide(cos[node, 0, at]) - second * _wide(sin[node, 0, at])
+                new_second = second * _wide(cos[node, 1, at]) + first * _wide(sin[node, 1, at])
+                out[node, head, 0, at], out[node, head, 1, at] = _like(out, new_first), _like(out, new_second)
 
 
 # Attention over a tree. Queries are (node, group, head, channel) and keys are (node, group, channel), since
