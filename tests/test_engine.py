@@ -59,7 +59,8 @@ def test_margins_and_gate_gradients_equal_plain_transformers(family):
     model, contests = tiny_model(family), branching_contests()
     scorer = scorer_for(model)
     assert scorer.engine.packs_trees == (family not in PLAIN_ROWS)
-    assert scorer.engine.walks_trees == (family not in (*PLAIN_ROWS, *OWN_ATTENTION))
+    can_walk = model._can_set_attn_implementation() and family not in (*PLAIN_ROWS, *OWN_ATTENTION)
+    assert scorer.engine.walks_trees == can_walk
     expected = [plain_margins(with_heads_scaled(model, family, heads), contests) for heads in HEAD_SETS]
     assert np.abs(np.subtract(expected[1], expected[0])).max() > 0.01
     engine, asks = scorer.engine, [each.gold._replace(variant=n % 2) for n, each in enumerate(contests[::2])]

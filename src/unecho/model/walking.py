@@ -30,8 +30,9 @@ def _attend(
     if not is_paths(attention_mask):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     # The compiled loops check no bounds. The check at load takes this error to mean that masks are needed.
-    if value.shape[:3] != key.shape[:3] or not query.shape[2] == key.shape[2] == attention_mask.shape[2]:
-        raise ValueError("attention has other queries, keys or values than one for each node")
+    one_each = value.shape[:3] == key.shape[:3] and query.shape[2] == key.shape[2] == attention_mask.shape[2]
+    if not one_each or options.get("position_bias") is not None:
+        raise ValueError("only plain attention, with a query, key and value for each node, can be walked")
     inputs = _by_node(query, key, attention_mask, options.get("scaling"))
     outputs = fused.TreeAttention.apply(value.transpose(1, 2).flatten(0, 1), *inputs)
     return outputs.view(len(query), query.shape[2], query.shape[1], -1), None
