@@ -100,9 +100,8 @@ def compare(model, dtype, options):
         ms.assign(speedup=peer / ms["unecho"], share_of_rate=ours["share"]).round(2),
     )
     show("Best batch size", theirs.pivot(columns="tool", values="batch"))
-    show(
-        "Largest difference from unecho's values", theirs.pivot(columns="tool", values="difference").round(4)
-    )
+    compared = theirs.drop("search")  # searches draw their own noise, so they return no values
+    show("Largest difference from unecho", compared.pivot(columns="tool", values="difference").round(4))
     show("Peak memory in GB", table.groupby("tool")["peak_gb"].max().round(1))
     if not options.no_studies:
         out = options.keep and options.keep / f"{Path(model).name}-{dtype}"
