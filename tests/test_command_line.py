@@ -21,10 +21,15 @@ from unecho.cli.app import main
 from unecho.workflows import pipeline
 
 # Saves at every step, so that a tiny run has saved work to be killed in.
-EAGER_SAVER = (
-    "from unecho.methods import descent; descent.SAVE_EVERY_SECONDS = 0; from unecho.cli.app import main; "
-    "main()"
-)
+EAGER_SAVER = """
+import signal
+from unecho.cli.app import main
+from unecho.methods import descent
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore Ctrl-C
+descent.SAVE_EVERY_SECONDS = 0
+main()
+"""
 
 
 @pytest.fixture
