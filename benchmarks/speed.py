@@ -90,9 +90,6 @@ def compare(model, dtype, options):
     table = pd.DataFrame(rows).set_index("work")
     ours, ms = table.query("tool == 'unecho'"), table.pivot(columns="tool", values="ms")
     peer = ms[["TransformerLens", "nnsight"]].min(axis=1)
-    table["difference"] = [
-        np.abs(np.array(row["values"]) - ours["values"][key]).max(initial=0) for key, row in table.iterrows()
-    ]
     theirs = table.query("tool != 'unecho'")
     print(f"\n{model} in {dtype}")
     show(
@@ -100,7 +97,10 @@ def compare(model, dtype, options):
         ms.assign(speedup=peer / ms["unecho"], share_of_rate=ours["share"]).round(2),
     )
     show("Best batch size", theirs.pivot(columns="tool", values="batch"))
-    compared = theirs.drop("search")  # searches draw their own noise, so they return no values
+    compared = theirs.drop("search")  # a search is only timed, and gives no values
+    compared["difference"] = [
+        np.abs(np.array(row["values"]) - ours["values"][key]).max() for key, row in compared.iterrows()
+    ]
     show("Largest difference from unecho", compared.pivot(columns="tool", values="difference").round(4))
     show("Peak memory in GB", table.groupby("tool")["peak_gb"].max().round(1))
     if not options.no_studies:
