@@ -22,10 +22,10 @@ from unecho.stats.comparison import BASELINE, compare
 from unecho.studies.job import signed
 from unecho.studies.repair.adjustment import Adjustment, adjustable_linears
 from unecho.studies.repair.commands import FixSettings
-from unecho.studies.repair.job import RepairJob, side_by_side
-from unecho.studies.repair.learning import training_set
-from unecho.studies.repair.material import repair_material
-from unecho.studies.repair.training import train
+from unecho.studies.repair.completions.job import CompletionsJob, side_by_side
+from unecho.studies.repair.completions.learning import training_set
+from unecho.studies.repair.completions.material import repair_material
+from unecho.studies.repair.completions.training import train
 
 # The repair's defaults were chosen on these relations and on the first questions, so they are not tested on.
 DEVELOPMENT = (
@@ -63,12 +63,12 @@ def outside_data(lre, questions, development):
 def main(folder, lre, questions, development, rivals, dtype):
     run = Run.open(folder)
     settings = FixSettings(**run.record.settings, dtype=dtype, quiet=True)
-    job = RepairJob(
+    job = CompletionsJob(
         unecho.load(run.record.model.name, dtype=dtype, quiet=True), settings, repair_material(settings)
     )
     facts, asked = outside_data(lre, questions, development)
     planned = trials(single_token_facts(job.tokens, facts), QUERIES_PER_RELATION, seed=0)
-    saved = RepairJob(unecho.load(folder / "model", dtype=dtype, quiet=True), settings, None)
+    saved = CompletionsJob(unecho.load(folder / "model", dtype=dtype, quiet=True), settings, None)
     parts = [
         side_by_side(job, planned, asked, {BASELINE: NO_EDIT}),
         side_by_side(saved, planned, asked, {"repair": NO_EDIT}),

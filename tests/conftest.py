@@ -28,8 +28,8 @@ LOOSE_FIX = {
     "quiet": True,
 }
 SHORT_REPAIRS = {
-    "unecho.studies.repair.learning.TEXT_TOKENS": 30,
-    "unecho.studies.repair.evaluation.GENERATIONS": 1,
+    "unecho.studies.repair.completions.learning.TEXT_TOKENS": 30,
+    "unecho.studies.repair.completions.evaluation.GENERATIONS": 1,
 }
 
 
@@ -67,7 +67,7 @@ def write_csv(path, header, rows):
 
 
 def results(folder):
-    paths = [path for part in ("tables", "edits", "model") for path in folder.glob(f"{part}/*")]
+    paths = [path for part in ("tables", "edits", "adapter", "model") for path in folder.glob(f"{part}/*")]
     return {path.relative_to(folder): path.read_bytes() for path in paths}
 
 

@@ -29,8 +29,8 @@ save_file({name: model(ids).logits.detach() for name, model in models.items()}, 
 """
 
 
-def random_repair(engine):
-    adjustment = Adjustment(engine, "channel", 2, adjustable_linears(engine.layout), seed=0)
+def random_repair(engine, gains="channel"):
+    adjustment = Adjustment(engine, gains, 2, adjustable_linears(engine.layout), seed=0)
     for parameter in adjustment.parameters:
         parameter.data.normal_()
     return Edit(fingerprint=engine.layout.fingerprint, **adjustment.content())
@@ -98,6 +98,24 @@ def test_a_merged_adapter_is_the_ablation(tmp_path, family):
     expected = with_heads_scaled(model, family, heads)(IDS).logits
     torch.testing.assert_close(
         PeftModel.from_pretrained(model, tmp_path / "adapter").merge_and_unload()(IDS).logits, expected
+    )
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("error:.*(adapter keys|fan_in_fan_out)")
+@pytest.mark.parametrize(("family", "gains"), [("gpt2", "none"), ("gpt2", "channel"), ("llama", "head")])
+def test_a_repairs_adapter_gives_the_logits_of_its_checkpoint(tmp_path, family, gains):
+    model = tiny_model(family)
+    model.save_pretrained(tmp_path / "base")
+    repair = random_repair(scorer_for(model).engine, gains)
+    adapter = unecho.export(tmp_path / "base", repair, tmp_path / "adapter", adapter=True, quiet=True)
+    merged = unecho.export(tmp_path / "base", repair, tmp_path / "model", quiet=True)
+    expected = type(model).from_pretrained(merged)(IDS).logits
+    assert not torch.allclose(model(IDS).logits, expected, atol=0.01)
+    with unecho.edited(model, adapter):
+        torch.testing.assert_close(model(IDS).logits, expected, atol=2e-4, rtol=0)
+    torch.testing.assert_close(
+        PeftModel.from_pretrained(model, adapter)(IDS).logits, expected, atol=2e-4, rtol=0
     )
 
 

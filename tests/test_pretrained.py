@@ -22,9 +22,9 @@ from unecho.studies.induction.repeats import built_in_repeats
 from unecho.studies.induction.scores import attention_scores, locate
 from unecho.studies.job import Job
 from unecho.studies.repair.commands import FixSettings
-from unecho.studies.repair.job import RepairJob
-from unecho.studies.repair.learning import trained_repair
-from unecho.studies.repair.material import repair_material
+from unecho.studies.repair.completions.job import CompletionsJob
+from unecho.studies.repair.completions.learning import trained_repair
+from unecho.studies.repair.completions.material import repair_material
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
 
@@ -54,7 +54,7 @@ def test_margins_equal_plain_transformers_with_zeroed_weights(name, family, tole
 
 def test_a_short_repair_of_gpt2_copies_less_and_reads_more_on_other_relations():
     settings = FixSettings(steps=15, quiet=True)
-    job = RepairJob(unecho.load(GPT2, quiet=True), settings, repair_material(settings))
+    job = CompletionsJob(unecho.load(GPT2, quiet=True), settings, repair_material(settings))
     planned = [
         trial for trial in job.trials(job.data.validation[::2]) if trial.kind in ("distracted", "helped")
     ]

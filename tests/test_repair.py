@@ -15,10 +15,10 @@ from unecho.data.passages import Question
 from unecho.data.prompt import Prompt
 from unecho.engine.packing import Ask
 from unecho.engine.tokens import Tokens
-from unecho.studies.repair import loss as repair_loss
 from unecho.studies.repair.adjustment import Adjustment, adjustable_linears
-from unecho.studies.repair.examples import Example, ExampleSampler
-from unecho.studies.repair.word_classes import word_classes
+from unecho.studies.repair.completions import loss as repair_loss
+from unecho.studies.repair.completions.examples import Example, ExampleSampler
+from unecho.studies.repair.completions.word_classes import word_classes
 
 CITIES = ("Tokyo", "Paris", "Rome", "Berlin", "Madrid", "Cairo", "Lima", "Oslo", "Vienna")
 

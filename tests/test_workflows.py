@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import torch
 from conftest import HOSTILE, LOOSE_FIX, QUICK, write_csv
+from peft import PeftModel
 from tiny import echoing_model, plain_log_probability, plain_margin, with_heads_scaled
 from transformers import AutoModelForCausalLM
 
@@ -195,7 +196,12 @@ def test_the_repairs_figures_are_those_of_its_checkpoint(fix_run, echo_folder, t
     ids = torch.tensor([[0, 50, 60, 70]])
     with unecho.edited(AutoModelForCausalLM.from_pretrained(echo_folder), fix_run.edits["repair"]) as model:
         torch.testing.assert_close(model(ids).logits, repaired(ids).logits, atol=1e-4, rtol=0)
-    assert fix_run.verdict[1] in (fix_run.folder / "model" / "README.md").read_text()
+    adapted = PeftModel.from_pretrained(model, fix_run.folder / "adapter")
+    torch.testing.assert_close(adapted(ids).logits, repaired(ids).logits, atol=1e-4, rtol=0)
+    assert (adapted.peft_config["default"].r, adapted.peft_config["default"].rank_pattern) == (16, {})
+    assert set(costs.index.unique("edit")) == {"none", "instruction", "repair"}
+    for name in ("adapter", "model"):
+        assert fix_run.verdict[1] in (fix_run.written[name] / "README.md").read_text()
 
 
 def test_no_checkpoint_is_written_outside_the_budget(echo_folder, tmp_path):
@@ -204,7 +210,7 @@ def test_no_checkpoint_is_written_outside_the_budget(echo_folder, tmp_path):
     options = LOOSE_FIX | {"gains": "head", "rank": 0, "steps": 10, "max_perplexity_rise": 0}
     result = unecho.fix(echo_folder, keep=tmp_path / "keep.txt", cases=tmp_path / "cases.csv", **options)
     assert "no checkpoint was written" in result.verdict[0]
-    assert not (result.folder / "model").exists()
+    assert not {"adapter", "model"} & {path.name for path in result.folder.iterdir()}
     assert not result.edits
 
 
@@ -249,8 +255,9 @@ def test_library_calls_leave_the_model_and_global_state_alone(echo_folder, token
     unecho.audit(model, tokenizer=tokenizer, facts=facts_file, dtype="bfloat16", **QUICK)
     unecho.induction(model, tokenizer=tokenizer, count=2, quiet=True)
     with torch.no_grad():
-        assert unecho.fix(model, tokenizer=tokenizer, facts=facts_file, **LOOSE_FIX).edits
+        fixed = unecho.fix(model, tokenizer=tokenizer, facts=facts_file, ablation=True, **LOOSE_FIX)
     assert state() == before
+    assert {"ablation", "repair"} <= set(fixed.tables["costs"]["edit"])
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))

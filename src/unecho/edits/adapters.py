@@ -12,7 +12,7 @@ from safetensors.numpy import save
 
 from unecho.errors import UnechoError, first_line
 
-CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # The saved tensors show what these did. Any other setting that is on may change what the tensors mean.
 _HARMLESS = {
     *("auto_mapping", "base_model_name_or_path", "revision", "task_type", "peft_type", "peft_version"),
@@ -30,12 +30,12 @@ _NOT_TEXT = re.compile(r"\b(vision|visual|audio)")
 
 def adapter_updates(folder: Path) -> bytes:
     """In the form of `Edit.updates`."""
-    if not (folder / _WEIGHTS).is_file():
-        raise UnechoError(f"{folder} has {CONFIG} but no {_WEIGHTS}. Pickled weights are never read.")
+    if not (folder / WEIGHTS).is_file():
+        raise UnechoError(f"{folder} has {CONFIG} but no {WEIGHTS}. Pickled weights are never read.")
     try:
         config = json.loads((folder / CONFIG).read_bytes())
         _require_plain(config, folder)
-        return save(_updates(config, _arrays(folder / _WEIGHTS), folder))
+        return save(_updates(config, _arrays(folder / WEIGHTS), folder))
     except UnechoError:
         raise
     except (SafetensorError, ValueError, KeyError, TypeError, AttributeError, re.error) as error:

@@ -30,7 +30,9 @@ def _licence_in(card: Path) -> list[str]:
 
 
 def model_card(edit: Edit, base: str, adapter: bool = False, licence: Sequence[str] = ()) -> str:
-    if adapter:
+    if adapter and edit.updates:
+        use = "Load it with `peft.PeftModel.from_pretrained`, merged or not."
+    elif adapter:
         use = (
             "Load it with `peft.PeftModel.from_pretrained`, and call `merge_and_unload()`: only then is it "
             "exact."

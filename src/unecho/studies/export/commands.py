@@ -7,7 +7,7 @@ from unecho.settings import Settings, option
 
 
 class ExportSettings(Settings, frozen=True):
-    adapter: bool = option(False, "Write an ablation as a PEFT adapter instead of a whole checkpoint.")
+    adapter: bool = option(False, "Write a PEFT adapter instead of a whole checkpoint.")
 
 
 EXPORT = Command(

@@ -38,7 +38,8 @@ class Adjustment:
         self._free = torch.zeros(
             *layout.shape, layout.head_width if gains == "channel" else 1, device=engine.device
         )
-        self.parameters = [self._free] if gains != "none" else []
+        self._has_gains = gains != "none"
+        self.parameters = [self._free] if self._has_gains else []
         self._gain_scale = SHARED_GAIN_SCALE if rank else 1.0
         self._factors: dict[str, tuple[Tensor, Tensor, float]] = {}
         for name in linears if rank else ():
@@ -70,7 +71,7 @@ class Adjustment:
             for part, factor in zip(("down", "up"), pair, strict=True)
         }
         return {
-            "gains": self.gains().cpu().double().round(decimals=6).tolist(),
+            "gains": self.gains().cpu().double().round(decimals=6).tolist() if self._has_gains else None,
             "updates": save(factors) if factors else None,
         }
 
@@ -79,6 +80,6 @@ def at_strength(repair: Edit, strength: float) -> Edit:
     """The repair with its change to the model scaled."""
     factors = load(repair.updates) if repair.updates else {}
     scaled = {name: each * strength if name.endswith(".up") else each for name, each in factors.items()}
-    gains = (1 + strength * (np.array(repair.gains) - 1)).round(6).tolist()
+    gains = repair.gains and (1 + strength * (np.array(repair.gains) - 1)).round(6).tolist()
     updates = save(scaled) if scaled else None
     return Edit(model=repair.model, fingerprint=repair.fingerprint, gains=gains, updates=updates)

@@ -63,7 +63,9 @@ def _comparison(run: Run) -> Section:
     return Section(
         "The repair and the alternatives",
         [
-            "The ablation zeroes the heads of a global search. The instruction asks the original model to "
+            "The ablation zeroes the heads of a global search. "
+            * ("sweep" in run)
+            + "The instruction asks the original model to "
             "ignore irrelevant text. Helpful context holds the needed fact among the distractors, in the "
             "query's wording or in another. Where another subject shares the answer, copying is right by "
             "luck. A repair leans against answers that it has just seen, so it loses there.",

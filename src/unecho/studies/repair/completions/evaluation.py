@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pandas as pd
 import torch
@@ -14,7 +15,7 @@ from unecho.engine.generation import generate
 from unecho.engine.head_outputs import answer_outputs
 from unecho.errors import UnechoError, Unsupported
 from unecho.journal import Journal
-from unecho.runs.graph import Tables, stage
+from unecho.runs.graph import Stage, Tables, stage
 from unecho.stats.comparison import (
     BASELINE,
     answer_observations,
@@ -27,7 +28,8 @@ from unecho.studies.entrainment.found_heads import chosen_heads, search_built_in
 from unecho.studies.evaluation import Edits, answer_outcomes, probe_outcomes, trial_outcomes
 from unecho.studies.job import Job
 from unecho.studies.repair.budget import chosen_strength
-from unecho.studies.repair.job import CHECKPOINT, TRAINED, RepairJob, side_by_side
+from unecho.studies.repair.completions.job import CompletionsJob, side_by_side
+from unecho.studies.repair.job import CHECKPOINT, TRAINED
 
 GENERATIONS, GENERATED_TOKENS = 4, 16
 OPEN_PROMPT = "The history of the printing press began"
@@ -39,7 +41,7 @@ OPEN_PROMPT = "The history of the printing press began"
     reads=["strengths"],
     writes=["heads", "sweep"],
 )
-def paper_ablation(job: RepairJob, tables: Tables) -> Tables:
+def paper_ablation(job: CompletionsJob, tables: Tables) -> Tables:
     chosen_strength(tables)  # with no repair, there is nothing to compare it with
     try:
         return search_built_in_facts(job, None if job.settings.steps >= 100 else job.settings.steps)
@@ -53,7 +55,7 @@ def paper_ablation(job: RepairJob, tables: Tables) -> Tables:
     reads=[TRAINED, "strengths"],
     writes=["changed_heads"],
 )
-def changed_heads(job: RepairJob, tables: Tables) -> Tables:
+def changed_heads(job: CompletionsJob, tables: Tables) -> Tables:
     repair = job.repair(chosen_strength(tables))
     distracted = [trial for trial in job.trials(job.data.validation) if trial.kind == "distracted"][::4]
     asks = job.tokens.asks(
@@ -67,17 +69,18 @@ def changed_heads(job: RepairJob, tables: Tables) -> Tables:
     table = pd.DataFrame(
         {"head": job.layout.heads, "change": torch.cat([each.cpu() for each in moved]).tolist()}
     )
-    table["mean_gain"] = repair.gain_array.mean(-1).ravel().astype(float)
+    if repair.gains:
+        table["mean_gain"] = repair.gain_array.mean(-1).ravel().astype(float)
     return {"changed_heads": table.sort_values("change", ascending=False)}
 
 
 @stage(
     "comparison",
     "Reloading the checkpoint and comparing",
-    reads=[CHECKPOINT, "strengths", "heads", "sweep"],
+    reads=[CHECKPOINT, "strengths"],
     writes=["costs", "costs_by_relation", "generations"],
 )
-def comparison(job: RepairJob, tables: Tables) -> Tables:
+def comparison(job: CompletionsJob, tables: Tables) -> Tables:
     chosen_strength(tables)
     edits = {BASELINE: NO_EDIT} | ({"ablation": ablation(chosen_heads(tables))} if "sweep" in tables else {})
     (observed, written), instructed = _observe(job, edits), _instructed(job)
@@ -93,20 +96,27 @@ def comparison(job: RepairJob, tables: Tables) -> Tables:
     }
 
 
+def evaluation_stages(with_ablation: bool) -> list[Stage]:
+    if not with_ablation:
+        return [changed_heads, comparison]
+    reads = [*comparison.reads, *paper_ablation.writes]
+    return [changed_heads, paper_ablation, replace(comparison, reads=reads)]
+
+
 @contextmanager
-def _on_checkpoint(job: RepairJob) -> Iterator[RepairJob]:
+def _on_checkpoint(job: CompletionsJob) -> Iterator[CompletionsJob]:
     """The same job on the saved files, so that the figures include the rounding of their weights."""
     placed = {"dtype": job.model.dtype, "device": job.settings.device or str(job.engine.device)}
     settings = job.settings.model_copy(update=placed | {"revision": None})
     circumstances = job.circumstances()
     job.model.unload()  # two large models may not fit side by side; it loads again when next used
-    with RepairJob.open(job.folder / CHECKPOINT, None, settings, job.data) as saved:
+    with CompletionsJob.open(job.folder / CHECKPOINT, None, settings, job.data) as saved:
         saved.adopt(circumstances)
         saved.journal = Journal(job.journal.folder and job.journal.folder / "checkpoint")
         yield saved
 
 
-def _observe(job: RepairJob, edits: Edits) -> tuple[pd.DataFrame, pd.DataFrame]:
+def _observe(job: CompletionsJob, edits: Edits) -> tuple[pd.DataFrame, pd.DataFrame]:
     planned, probes = job.trials(job.data.test), probe_outcomes(job.scorer, job.tokens, edits, job.seed)
     parts = [
         side_by_side(job, planned, job.data.questions, edits),
@@ -130,7 +140,7 @@ def _continuation(job: Job, context: str, query: str, edit: Edit) -> str:
         return job.tokens.text(*generate(job.engine, prompts, GENERATED_TOKENS)[0]).replace("\0", " ")
 
 
-def _instructed(job: RepairJob) -> pd.DataFrame:
+def _instructed(job: CompletionsJob) -> pd.DataFrame:
     """The original model, told to ignore irrelevant text."""
     edits = {"instruction": NO_EDIT}
     told = [

@@ -19,7 +19,7 @@ from unecho.engine.engine import Engine, Gating
 from unecho.engine.packing import Ask, Batch
 from unecho.engine.tokens import Tokens
 from unecho.studies.repair.adjustment import Adjustment
-from unecho.studies.repair.examples import Example
+from unecho.studies.repair.completions.examples import Example
 
 
 class LossWeight(NamedTuple):

@@ -13,8 +13,8 @@ from unecho.engine.passes import gradients
 from unecho.engine.scorer import Scorer
 from unecho.engine.tokens import Tokens
 from unecho.studies.repair.adjustment import Adjustment
-from unecho.studies.repair.examples import Example, ExampleSampler
-from unecho.studies.repair.loss import Targets
+from unecho.studies.repair.completions.examples import Example, ExampleSampler
+from unecho.studies.repair.completions.loss import Targets
 
 CONTEXTS_PER_STEP = 4
 LEARNING_RATE = 0.028

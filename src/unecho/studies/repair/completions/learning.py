@@ -9,7 +9,6 @@ from unecho.data.facts import by_relation
 from unecho.data.passages import built_in_questions, passages_of
 from unecho.data.splits import stream
 from unecho.data.trials import Trial
-from unecho.edits.checkpoint import require_exportable
 from unecho.edits.format import NO_EDIT, Edit
 from unecho.engine.generation import generate
 from unecho.engine.margins import contests, single_token_facts
@@ -22,10 +21,12 @@ from unecho.studies.evaluation import text_outcomes
 from unecho.studies.job import signed
 from unecho.studies.repair.adjustment import Adjustment, adjustable_linears
 from unecho.studies.repair.budget import choose_strength
-from unecho.studies.repair.examples import Example, ExampleSampler
-from unecho.studies.repair.job import TRAINED, TRAINED_FILE, RepairJob, side_by_side
-from unecho.studies.repair.training import TrainingSet, train
-from unecho.studies.repair.word_classes import word_classes
+from unecho.studies.repair.completions.examples import Example, ExampleSampler
+from unecho.studies.repair.completions.job import CompletionsJob, side_by_side
+from unecho.studies.repair.completions.training import TrainingSet, train
+from unecho.studies.repair.completions.word_classes import word_classes
+from unecho.studies.repair.job import TRAINED, TRAINED_FILE
+from unecho.studies.repair.saving import require_savable
 
 STRENGTHS = (0.25, 0.5, 0.7, 0.85, 1.0)
 WORD_CLASSES = 1000
@@ -35,27 +36,26 @@ TEXT_TEMPERATURE = 0.8
 
 
 @stage("training", "Training the repair", writes=[TRAINED])
-def training(job: RepairJob, _tables: Tables) -> Tables:
+def training(job: CompletionsJob, _tables: Tables) -> Tables:
     for reason in job.data.left_out:
         job.say(f"  {reason}")
     # Whatever would fail after the training is refused before it.
     contests(job.tokens, job.data.cases, job.data.case_places), job.trials(job.data.test)
-    job.model.require_unedited("repaired")
-    require_exportable(job.model.source, job.model.tokenizer, job.model.settings, adjustable_linears)
+    require_savable(job)
     trained_repair(job).save(job.drafts / TRAINED_FILE)
     return {}
 
 
-def trained_repair(job: RepairJob) -> Edit:
+def trained_repair(job: CompletionsJob) -> Edit:
     settings = job.settings
     adjustment = Adjustment(
-        job.engine, settings.gains, settings.rank, adjustable_linears(job.layout), job.seed
+        job.engine, settings.learned_gains, settings.rank, adjustable_linears(job.layout), job.seed
     )
     train(job.scorer, training_set(job), adjustment)
     return signed(job.describe(), **adjustment.content())
 
 
-def training_set(job: RepairJob) -> TrainingSet:
+def training_set(job: CompletionsJob) -> TrainingSet:
     sampler = ExampleSampler(
         list(by_relation(job.data.train).values()),
         built_in_questions("train"),
@@ -70,7 +70,7 @@ def training_set(job: RepairJob) -> TrainingSet:
     )
 
 
-def _sampled_texts(job: RepairJob) -> list[Ask]:
+def _sampled_texts(job: CompletionsJob) -> list[Ask]:
     """The model's own continuations of a few words, which stand in for ordinary text."""
     sentences = [each for text in passages_of(built_in_questions("train")) for each in text.split(". ")]
     long_enough = [ids for ids in job.tokens.split(sentences) if len(ids) >= OPENING_TOKENS]
@@ -97,7 +97,7 @@ def _sampled_texts(job: RepairJob) -> list[Ask]:
     reads=[TRAINED],
     writes=["tradeoff", "strengths", "left_out", MODEL_INPUT],
 )
-def strengths(job: RepairJob, _tables: Tables) -> Tables:
+def strengths(job: CompletionsJob, _tables: Tables) -> Tables:
     settings = job.settings
     edits = {BASELINE: NO_EDIT} | {str(strength): job.repair(strength) for strength in STRENGTHS}
     parts = [side_by_side(job, _validation_trials(job), job.data.validation_questions, edits)]
@@ -115,7 +115,7 @@ def strengths(job: RepairJob, _tables: Tables) -> Tables:
     }
 
 
-def _validation_trials(job: RepairJob) -> list[Trial]:
+def _validation_trials(job: CompletionsJob) -> list[Trial]:
     facts = job.data.validation
     planned = [trial for trial in job.trials(facts) if trial.kind in ("clean", "distracted", "helped")]
     # A fall of one point shows only in many queries, and clean ones are cheap: ask them in every wording.

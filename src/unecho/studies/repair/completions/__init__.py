@@ -1,0 +1,1 @@
+"""The repair of a base model, trained on how it completes statements."""
