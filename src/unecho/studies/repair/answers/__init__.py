@@ -1,0 +1,1 @@
+"""The repair of a chat model, trained on the answers that it writes."""
