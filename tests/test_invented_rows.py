@@ -8,6 +8,7 @@ import pytest
 
 from unecho.data.facts import packaged
 from unecho.data.matching import holds
+from unecho.errors import UnechoError
 from unecho.studies.repair.answers.invented import invented_rows
 
 
@@ -53,6 +54,11 @@ def test_patterns_are_used_evenly(rows):
 
 def test_the_seed_decides_the_rows(rows):
     assert invented_rows(50, seed=0) == rows[:50] != invented_rows(50, seed=1)
+
+
+def test_more_rows_than_there_are_subjects_are_refused():
+    with pytest.raises(UnechoError, match="at most 200,000"):
+        invented_rows(200_001, seed=0)
 
 
 def test_requests_and_openings_are_distinct():

@@ -19,11 +19,14 @@ from typing import Any
 
 from unecho.data.facts import packaged
 from unecho.data.questions import Asked, Passage
+from unecho.errors import UnechoError
 
 _SUBJECTS = (
     *("arts", "business", "history", "law", "manuals", "medicine"),
     *("news", "places", "science", "software", "sport", "support"),
 )
+# The smallest pool of subjects would run out at about three times as many.
+_MOST_ROWS = 200_000
 _SLOT = re.compile(r"\{([^{}]+)\}")
 _RANGE = re.compile(r"(\d+)-(\d+)")
 _POOLED = re.compile(r"(?P<name>(?P<pool>[a-z_]+)\d?)(?:(?P<last>\.last)|\+(?P<plus>\d+))?")
@@ -35,6 +38,8 @@ _A_BEFORE_VOWEL_SOUND = re.compile(
 
 def invented_rows(count: int, seed: int) -> list[Asked]:
     """The rows of one passage are adjacent. Every pattern is used once before any is used again."""
+    if count > _MOST_ROWS:
+        raise UnechoError(f"The built-in material has at most {_MOST_ROWS:,} questions, not {count:,}.")
     return list(islice(_endless_rows(Random(seed)), count))
 
 
