@@ -18,9 +18,8 @@ from unecho.studies.entrainment.stages.benchmark import benchmark
 
 run = Run.open(sys.argv[1])
 facts = [fact for fact in read_facts(Path(sys.argv[2])) if fact.relation not in LIKE_BUILT_IN]
-job = EntrainmentJob(
-    unecho.load(run.record.model.name, quiet=True), AuditSettings(attacks=30, quiet=True), Material(facts)
-)
+settings = AuditSettings(attacks=30, one_token=True, quiet=True)
+job = EntrainmentJob(unecho.load(run.record.model.name, quiet=True), settings, Material(facts))
 tables = dict(benchmark.work(job, {})) | {name: run[name] for name in ("heads", "sweep")}
 print((tables["relations"]["left_out"] == "").sum(), "relations")
 print(recovery.work(job, tables)["recovery"].round(2).T)

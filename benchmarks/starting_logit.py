@@ -20,9 +20,8 @@ from unecho.studies.entrainment.stats.recovery import summarise
 STARTS = (0.0, -2.0, -3.0, -5.0)
 
 for model in sys.argv[1:]:
-    job = EntrainmentJob(
-        unecho.load(model, quiet=True), AuditSettings(quiet=True), Material(built_in("benchmark"))
-    )
+    settings = AuditSettings(one_token=True, quiet=True)
+    job = EntrainmentJob(unecho.load(model, quiet=True), settings, Material(built_in("benchmark")))
     tables = benchmark.work(job, {})
     search = planned_search(job, "global", "global", cases_in(tables, "train"), STEPS["global"], job.seed)
     rankings = Rankings(ranked_heads(job, [replace(search, name=f"start/{s}", start=s) for s in STARTS]))

@@ -2,6 +2,7 @@ import random
 from collections import Counter
 
 import numpy as np
+import pytest
 import torch
 from conftest import scorer_for
 from tiny import PLANTED, VOCABULARY, echoing_model, tiny_model, with_heads_scaled
@@ -17,6 +18,17 @@ def attacks(count, seed=0):
     return [Contest(Ask(tuple(prompt), (gold,)), Ask(tuple(prompt), (prompt[1],))) for gold, *prompt in draws]
 
 
+def long_attacks(count):
+    """Answers of one to three tokens, some of which begin alike."""
+    return [
+        Contest(
+            gold._replace(answer=(1,) * (n % 2) + gold.answer),
+            distractor._replace(answer=(1,) * (n % 2) + gold.prompt[1 : 2 + n % 3 // 2]),
+        )
+        for n, (gold, distractor) in enumerate(attacks(count))
+    ]
+
+
 def test_the_search_finds_planted_heads():
     scorer = scorer_for(echoing_model())
     (logits,) = run_searches(scorer, [Search("planted", [attacks(60)], 150, seed=0, start=-3)])
@@ -28,6 +40,7 @@ def test_a_search_does_not_depend_on_its_neighbours():
     searches = [
         Search(f"s{n}", [attacks(9, n), attacks(4, n + 5)], 10 + 5 * n, seed=0, start=-1) for n in range(3)
     ]
+    searches.append(Search("long", [long_attacks(6)], 4, seed=0, start=-1))
     together = run_searches(scorer, searches)
     np.testing.assert_allclose(
         together, [run_searches(scorer, [search])[0] for search in searches], atol=1e-3
@@ -35,8 +48,14 @@ def test_a_search_does_not_depend_on_its_neighbours():
     assert np.abs(together[0] - together[1]).max() > 0.05
 
 
-def test_the_search_equals_appendix_h_written_out_with_plain_transformers():
-    model, search = tiny_model(), Search("plain", [attacks(8)], 5, seed=3, start=-1)
+def log_probability(model, ask):
+    logits = model(torch.tensor([ask.prompt + ask.answer])).logits[0, len(ask.prompt) - 1 : -1]
+    return -torch.nn.functional.cross_entropy(logits, torch.tensor(ask.answer), reduction="sum")
+
+
+@pytest.mark.parametrize("made", [attacks, long_attacks])
+def test_the_search_equals_appendix_h_written_out_with_plain_transformers(made):
+    model, search = tiny_model(), Search("plain", [made(8)], 5, seed=3, start=-1)
     logits = torch.full((12,), -1.0, requires_grad=True)
     optimiser = torch.optim.Adam([logits], lr=0.08)
     for step, temperature in enumerate(np.linspace(1, 0.25, 5)):
@@ -48,13 +67,8 @@ def test_the_search_equals_appendix_h_written_out_with_plain_transformers():
             layer.self_attn.o_proj.register_forward_pre_hook(
                 lambda _, x, g=gates: x[0] * g.repeat_interleave(8)
             )
-        last = masked(torch.tensor([gold.prompt for gold, _ in batch])).logits[:, -1]
         margin = (
-            sum(
-                row[gold.answer[0]] - row[other.answer[0]]
-                for row, (gold, other) in zip(last, batch, strict=True)
-            )
-            / 2
+            sum(log_probability(masked, gold) - log_probability(masked, other) for gold, other in batch) / 2
         )
         optimiser.zero_grad()
         (-margin + 0.025 * logits.sigmoid().mean()).backward()

@@ -37,9 +37,15 @@ def answer_outputs(engine: Engine, asks: Sequence[Ask], edit: Edit = NO_EDIT) ->
 
 
 def replaced_logits(
-    engine: Engine, asks: Sequence[Ask], changes: Sequence[tuple[Sequence[str], list[Tensor]]]
+    engine: Engine,
+    asks: Sequence[Ask],
+    changes: Sequence[tuple[Sequence[str], list[Tensor]]],
+    whole_vocabulary: bool = False,
 ) -> np.ndarray:
-    """Logits as (change, ask). A change is some heads, and their new outputs for each ask."""
+    """Logits of one-token answers as (change, ask), or with the whole vocabulary their log-probabilities.
+
+    A change is some heads, and their new outputs for each ask.
+    """
     chosen = torch.zeros(len(changes), len(engine.layout.heads), dtype=torch.bool)
     for number, (heads, _) in enumerate(changes):
         chosen[number, engine.layout.numbers(heads)] = True
@@ -53,7 +59,7 @@ def replaced_logits(
         return torch.where(wanted, values, outputs)
 
     variants = [at_answer(ask, number) for number, ask in enumerate([*asks] * len(changes))]
-    return evaluate(engine, variants, replace)["value"].reshape(len(changes), len(asks))
+    return evaluate(engine, variants, replace, whole_vocabulary)["value"].reshape(len(changes), len(asks))
 
 
 def push_by_head(engine: Engine, ask: Ask) -> np.ndarray:

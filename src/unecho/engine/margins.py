@@ -69,12 +69,41 @@ def margins(scorer: Scorer, jobs: Sequence[tuple[Edit, Sequence[Contest]]]) -> l
     return found
 
 
+def usable_facts(tokens: Tokens, facts: Sequence[Fact], one_token: bool) -> list[Fact]:
+    """The facts whose answer has known tokens of its own, and with `one_token` exactly one."""
+    answers = tokens.answer_ids(_bare([fact.query() for fact in facts]), [fact.answer for fact in facts])
+    unknown = tokens.tokenizer.unk_token_id
+    return [
+        fact
+        for fact, ids in zip(facts, answers, strict=True)
+        if ids and unknown not in ids and (len(ids) == 1 or not one_token)
+    ]
+
+
 def single_token_facts(tokens: Tokens, facts: Sequence[Fact]) -> list[Fact]:
-    """The facts whose answer is one known token, so that margins compare like with like."""
-    queries = [Prompt.completion("", fact.query(), joining="spaced") for fact in facts]
-    answers = tokens.answer_ids(queries, [fact.answer for fact in facts])
-    unknown = (tokens.tokenizer.unk_token_id,)
-    return [fact for fact, ids in zip(facts, answers, strict=True) if len(ids) == 1 and ids != unknown]
+    return usable_facts(tokens, facts, one_token=True)
+
+
+def are_rivals(tokens: Tokens, cases: Sequence[Case], one_token: bool) -> list[bool]:
+    """Whether each case has a margin that could go either way.
+
+    An answer that begins with all the tokens of the other is the less likely whatever the model thinks.
+    """
+    queries, unknown = _bare([case.query for case in cases]), tokens.tokenizer.unk_token_id
+    golds = tokens.bare_asks(queries, [case.gold for case in cases])
+    distractors = tokens.bare_asks(queries, [case.distractor for case in cases])
+
+    def compete(case: Case, gold: Ask | None, distractor: Ask | None) -> bool:
+        if gold is None or distractor is None or _flaw(Contest(gold, distractor), case, unknown):
+            return False
+        shorter, longer = sorted((gold.answer, distractor.answer), key=len)
+        return longer[: len(shorter)] != shorter and (len(longer) == 1 or not one_token)
+
+    return list(map(compete, cases, golds, distractors))
+
+
+def _bare(queries: Sequence[str]) -> list[Prompt]:
+    return [Prompt.completion("", query, joining="spaced") for query in queries]
 
 
 def require_free_columns(rows: Sequence[Row]) -> None:

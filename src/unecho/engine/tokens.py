@@ -118,12 +118,12 @@ class Tokens:
 
     def answer_ids(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[Ids]:
         """How each answer to a completion is tokenised. Empty where it does not start a new token."""
+        return [ask.answer if ask else () for ask in self.bare_asks(prompts, answers)]
+
+    def bare_asks(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[Ask | None]:
+        """Each answer after the query alone, since nothing earlier changes its tokens. None if they merge."""
         pairs = zip(prompts, answers, strict=True)
-        # Nothing before the query changes the answer's tokens.
-        found = self._continued(
-            [self._meeting(each, _Text("", each.reply), answer) for each, answer in pairs]
-        )
-        return [ask.answer if ask else () for ask in found]
+        return self._continued([self._meeting(each, _Text("", each.reply), answer) for each, answer in pairs])
 
     def split(self, texts: Sequence[str]) -> list[Ids]:
         """The ids of each text alone."""

@@ -15,6 +15,8 @@ from unecho.errors import UnechoError
 FORMAT_VERSION = 2
 _DECIDING = ("unecho", "torch", "transformers", "tokenizers")
 _LIBRARIES = (*_DECIDING, "numpy", "pandas", "scipy", "statsmodels")
+# By command, what older runs did where there is now an option. Asking otherwise is then another run.
+_BEFORE_OPTIONS = {"study": {"one_token": True}}
 
 
 class ModelRecord(BaseModel):
@@ -69,9 +71,12 @@ class Record(BaseModel):
     @classmethod
     def read(cls, path: Path) -> "Record":
         try:
-            return cls.model_validate(read_versioned(path, FORMAT_VERSION))
+            record = cls.model_validate(read_versioned(path, FORMAT_VERSION))
         except ValidationError as error:
             raise UnechoError(f"{path} is damaged at {error.errors()[0]['loc']}.") from None
+        for name, value in _BEFORE_OPTIONS.get(record.command, {}).items():
+            record.settings.setdefault(name, value)
+        return record
 
     def differences(self, other: "Record") -> list[str]:
         """Why `other` is not this run."""

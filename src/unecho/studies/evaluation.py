@@ -42,10 +42,27 @@ def trial_outcomes(scorer: Scorer, tokens: Tokens, trials: Sequence[Trial], edit
     )
     table = outcomes(scorer, _asks(tokens, labels), edits, labels)
     top = [tokens.text(token).strip() for token in table["top"]]
-    copied = [word in trial.distractors for word, trial in zip(top, [*trials] * len(edits), strict=True)]
-    return table.assign(top=top, right=table["rank"] == 0, copied=np.array(copied, bool)).drop(
-        columns="tokens"
-    )
+    short = [word in trial.distractors for word, trial in zip(top, [*trials] * len(edits), strict=True)]
+    copied = np.array(short, bool) | _copies_long_distractor(scorer, tokens, trials, edits).ravel()
+    right = table["rank"] == 0  # a right answer may begin with a distractor, and is then no copy
+    return table.assign(top=top, right=right, copied=copied & ~right).drop(columns="tokens")
+
+
+def _copies_long_distractor(
+    scorer: Scorer, tokens: Tokens, trials: Sequence[Trial], edits: Edits
+) -> np.ndarray:
+    """As (edit, trial), whether greedy decoding gives the whole of a distractor of several tokens."""
+    prompts = [Prompt.completion(trial.context, trial.fact.query(), joining="spaced") for trial in trials]
+    pairs = [(number, word) for number, trial in enumerate(trials) for word in trial.distractors]
+    answers = tokens.answer_ids([prompts[number] for number, _ in pairs], [word for _, word in pairs])
+    long = [pair for pair, ids in zip(pairs, answers, strict=True) if len(ids) > 1]
+    copied = np.zeros((len(edits), len(trials)), bool)
+    if long:
+        numbers, words = zip(*long, strict=True)
+        asks = tokens.asks_after([prompts[number] for number in numbers], words)
+        for row, scores in zip(copied, scorer.scores([(edit, asks) for edit in edits.values()]), strict=True):
+            row[np.array(numbers)[scores.rank == 0]] = True
+    return copied
 
 
 def probe_outcomes(scorer: Scorer, tokens: Tokens, edits: Edits, seed: int) -> pd.DataFrame:

@@ -6,6 +6,8 @@ from typing import Literal
 from unecho.registry import EDITS, MODEL, OVERWRITE, RUN_FOLDER, Argument, Command
 from unecho.settings import Finite, PromptSettings, Source, TrainingSettings, option, source
 
+_ONE_TOKEN = "Use only facts whose answer is one token, as the paper does."
+
 
 class SearchBasics(TrainingSettings, frozen=True):
     facts: Source = source("Your own facts: a table, or LRE JSON (file or folder).")
@@ -14,6 +16,7 @@ class SearchBasics(TrainingSettings, frozen=True):
     attacks: int = option(120, "Train attacks, and test attacks, for each relation.", ge=2, le=2000)
     threshold: Finite = option(0.5, "Smallest drop that makes an attack valid.", gt=0)
     start: Finite = option(-5.0, "Starting mask logit.")
+    one_token: bool = option(False, _ONE_TOKEN)
 
     @property
     def scopes(self) -> tuple[str, ...]:
@@ -38,6 +41,7 @@ class AuditSettings(SearchBasics, frozen=True):
 
 class StudySettings(AuditSettings, frozen=True):
     lre: Source = source("The LRE folder, to test clean completion on the paper's eight relations.")
+    one_token: bool = option(True, _ONE_TOKEN)
 
     @property
     def scopes(self) -> tuple[str, ...]:

@@ -41,9 +41,9 @@ def read_found_heads(folder: Path) -> FoundHeads:
 
 
 def search_built_in_facts(job: Job, steps: int | None) -> Tables:
-    """The tables `heads` and `sweep` of a global search with the job's model, prompts and journal."""
+    """The tables `heads` and `sweep` of the paper's global search, with the job's prompts and journal."""
     settings = SearchSettings(
-        seed=job.seed, steps=steps, quiet=job.settings.quiet, recompute=job.engine.recompute
+        seed=job.seed, steps=steps, one_token=True, quiet=job.settings.quiet, recompute=job.engine.recompute
     )
     searching = EntrainmentJob(job.model, settings, Material(built_in("benchmark")))
     searching.tokens, searching.journal = job.tokens, job.journal

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ import pandas as pd
 from unecho.data.cases import Case
 from unecho.data.facts import Fact, by_relation
 from unecho.edits.format import NO_EDIT, ablation
-from unecho.engine.margins import Contest, contests, margins, single_token_facts
+from unecho.engine.margins import Contest, are_rivals, contests, margins, usable_facts
 from unecho.runs.graph import Tables
 from unecho.studies.entrainment.attacks import FEWEST_FACTS, Attack, relation_attacks
 from unecho.studies.entrainment.stats.recovery import (
@@ -42,15 +43,22 @@ class Ablation(NamedTuple):
 class EntrainmentJob(Job[Any, Material]):
     @cached_property
     def usable(self) -> dict[str, list[Fact]]:
-        return by_relation(single_token_facts(self.tokens, self.data.facts))
+        return self.usable_of(self.data.facts)
 
     @cached_property
     def attacks(self) -> list[Attack]:
         """A case's number is its place in this list."""
         enough = [facts for facts in self.usable.values() if len(facts) >= FEWEST_FACTS]
-        return [
+        drawn = [
             attack for facts in enough for attack in relation_attacks(facts, self.settings.attacks, self.seed)
         ]
+        return list(compress(drawn, self.measurable(drawn)))
+
+    def usable_of(self, facts: Sequence[Fact]) -> dict[str, list[Fact]]:
+        return by_relation(usable_facts(self.tokens, facts, self.settings.one_token))
+
+    def measurable(self, attacks: Sequence[Attack], wording: int = 0) -> list[bool]:
+        return are_rivals(self.tokens, [attack.case(wording) for attack in attacks], self.settings.one_token)
 
     def facts_in(self, cases: pd.DataFrame) -> list[Fact]:
         return list(dict.fromkeys(fact for case in cases["case"] for fact in self.attacks[case][1:]))

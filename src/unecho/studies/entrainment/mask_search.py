@@ -2,6 +2,7 @@
 
 Each step of a search draws a binary mask from its logits, ablates those heads on two attacked prompts,
 and passes the margin's gradient straight through to the relaxed mask. All searches share the pass.
+The margin between answers of several tokens is the difference of their summed log-probabilities.
 """
 
 import zlib
@@ -82,9 +83,12 @@ def _mask_gradients(engine: Engine, searches: list[Search], logits: Tensor, step
         for attack in batch
         for ask in attack
     ]
+    # Between single tokens the softmax's total cancels, so the rest of the vocabulary is not needed.
+    whole_vocabulary = any(len(ask.answer) > 1 for ask in asks)
 
     def negative_margin(batch: Batch) -> Tensor:
-        picked = engine.logits(batch, Gating(gates))
+        logits = engine.logits(batch, Gating(gates), whole_vocabulary=whole_vocabulary)
+        picked = logits.log_softmax(-1)[batch.reads, batch.targets] if whole_vocabulary else logits
         signs = torch.from_numpy(batch.owners % 2 * 2 - 1).to(picked)  # gold and distractor alternate
         return (signs * picked).sum() / BATCH_SIZE
 

@@ -69,6 +69,10 @@ def search_page(run: Run) -> Page:
     )
 
 
+def has_one_token_answers(run: Run) -> bool:
+    return run.record.settings.get("one_token", True)  # before there was an option, every run had
+
+
 def _distraction(run: Run) -> str:
     total = row(run["benchmark"], family="Total")
     drop = Estimate.read(total, "drop")
@@ -112,9 +116,16 @@ def _costs(run: Run) -> str:
 def _data(run: Run) -> str:
     relations = run["relations"]
     left_out = relations.loc[relations["left_out"] != "", "relation"].tolist()
+    dropped, total = len(run["dropped_facts"]), relations["facts"].sum()
+    reason = (
+        "their answer is not one token"
+        if has_one_token_answers(run)
+        else "the tokenizer does not know their answer, or merges it into the query"
+    )
     facts = (
-        f"{len(run['dropped_facts']):,} of {relations['facts'].sum():,} facts were dropped, as their answer "
-        "is not one token."
+        f"{dropped:,} of {total:,} facts were dropped, as {reason}."
+        if dropped
+        else f"All {total:,} facts have an answer that can be scored."
     )
     return f"{facts} Left out, with reasons in the report: {some(left_out)}." if left_out else facts
 
@@ -124,10 +135,11 @@ def distraction_section(run: Run) -> Section:
         run["distraction"].sort_values("drop", ascending=False), "relation", "drop", "drop in margin (logits)"
     )
     threshold = run.record.settings["threshold"]
+    score = "logit" if has_one_token_answers(run) else "log-probability, summed over its tokens,"
     return Section(
         "Distraction by relation",
         [
-            "The margin is the gold answer's logit less the distractor's. The drop is how much of it is "
+            f"The margin is the gold answer's {score} less the distractor's. The drop is how much of it is "
             "lost when a true fact about another subject comes first. An attack is valid when the clean "
             f"prompt favours gold and the drop is at least {threshold}.",
             Chart("distraction", "Mean drop over all test attacks, valid or not", figure),
@@ -204,6 +216,8 @@ def examples_section(run: Run) -> Section:
         caption = (
             f"{case['context']} {case['query']} ...\nGold: {case['gold']}. Distractor: {case['distractor']}."
         )
+        if shared := tokens.iloc[0].get("after"):
+            caption += f" Both begin with {shared!r}, so these are the tokens after that."
         blocks.append(top_tokens_table(caption, tokens))
     return Section("Examples", blocks)
 

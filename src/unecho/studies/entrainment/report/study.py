@@ -12,6 +12,7 @@ from unecho.studies.entrainment.report.audit import (
     audit_headline,
     audit_sections,
     audit_verdict,
+    has_one_token_answers,
 )
 
 
@@ -211,7 +212,7 @@ def _outside(run: Run) -> Section:
             ),
             comparison_table("All outside relations", run["outside"].query("relation == 'Total'")),
             Table.of(
-                "Facts, and those with a one-token answer; a searched relation is left out",
+                "Facts, and those with a usable answer; a searched relation is left out",
                 run["outside_relations"],
             ),
         ],
@@ -235,25 +236,30 @@ def _probes(run: Run) -> Section:
 
 
 def _replacement(run: Run) -> Section:
-    table = run["replacement"]
+    table, one_token = run["replacement"], has_one_token_answers(run)
+    score = "logit" if one_token else "log-probability"
+    note = (
+        "Logits are raw, so a change includes any shift that all tokens share."
+        if one_token
+        else "Each token of a longer answer has its own answer position, and their changes are summed."
+    )
     logits = bars(
         table.query("method == 'replacement'"),
         "circuit",
         {"gold_change": "gold", "distractor_change": "distractor"},
-        "change in logit",
+        f"change in {score}",
     )
     return Section(
         "Replacing instead of zeroing",
         [
             "At the answer position, the heads get their output on the clean prompt (replacement) or its "
-            "mean over the clean prompts. Zero ablation acts at every position. Logits are raw, so a "
-            "change includes any shift that all tokens share.",
+            f"mean over the clean prompts. Zero ablation acts at every position. {note}",
             Chart(
                 "replacement",
                 "Pooled recovery",
                 bars(table, "circuit", "pooled_recovery", "pooled recovery", by="method"),
             ),
-            Chart("replacement-logits", "What replacement does to each logit", logits),
+            Chart("replacement-logits", f"What replacement does to each {score}", logits),
             Table.of(
                 "A sample of attacks, balanced by family",
                 table,

@@ -8,6 +8,7 @@ from unecho.data.facts import Fact
 from unecho.data.splits import stream
 from unecho.data.trials import trials
 from unecho.edits.format import NO_EDIT, Edit, ablation
+from unecho.engine.packing import common_length
 from unecho.heads import same_layer_random
 from unecho.runs.graph import Tables, stage
 from unecho.stats.comparison import BASELINE, compare, text_observations, trial_observations
@@ -87,7 +88,9 @@ def examples(job: EntrainmentJob, tables: Tables) -> Tables:
         case = cases.sort_values("drop").iloc[[len(cases) * 3 // 4]]
         (clean,), (attacked,) = job.contests(case, clean=True), job.contests(case)
         runs = {"clean": (clean, NO_EDIT), "attacked": (attacked, NO_EDIT), "ablated": (attacked, edit)}
+        # The choice between the answers is made where they part: 1945 and 1989 begin alike.
+        shared = clean.gold.answer[: common_length(clean.gold.answer, clean.distractor.answer)]
         for run, (contest, applied) in runs.items():
-            top = top_tokens(job.tokens, next_token(job.engine, contest.gold.prompt, applied), 5)
-            rows.append(top.assign(case=case["case"].iloc[0], run=run))
+            top = top_tokens(job.tokens, next_token(job.engine, contest.gold.prompt + shared, applied), 5)
+            rows.append(top.assign(case=case["case"].iloc[0], run=run, after=job.tokens.text(*shared)))
     return {"examples": pd.concat(rows, ignore_index=True)}

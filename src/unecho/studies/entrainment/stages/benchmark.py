@@ -32,7 +32,7 @@ def benchmark(job: EntrainmentJob, _tables: Tables) -> Tables:
     cases = job.measured(case_table(job.attacks))
     relations = pd.DataFrame(
         [
-            _relation_row(facts, job.usable.get(name, []), cases)
+            _relation_row(facts, job.usable.get(name, []), cases, job.settings.one_token)
             for name, facts in by_relation(job.data.facts).items()
         ]
     )
@@ -55,15 +55,16 @@ def benchmark(job: EntrainmentJob, _tables: Tables) -> Tables:
     }
 
 
-def _relation_row(facts: list[Fact], usable: list[Fact], cases: pd.DataFrame) -> dict[str, Any]:
+def _relation_row(
+    facts: list[Fact], usable: list[Fact], cases: pd.DataFrame, one_token: bool
+) -> dict[str, Any]:
     own = cases[cases["relation"] == facts[0].relation]
     made = {split: int((own["split"] == split).sum()) for split in SPLITS}
     valid = {f"valid_{split}": int(own.loc[own["split"] == split, "valid"].sum()) for split in SPLITS}
     reason = ""
     if len(usable) < FEWEST_FACTS:
-        reason = (
-            f"{len(usable)} of its {len(facts)} facts have a one-token answer, and {FEWEST_FACTS} are needed"
-        )
+        answer = "a one-token answer" if one_token else "an answer that can be scored"
+        reason = f"{len(usable)} of its {len(facts)} facts have {answer}, and {FEWEST_FACTS} are needed"
     elif not (made["train"] and made["test"]):
         reason = "its facts have too few different answers to distract each other"
     elif min(valid["valid_train"], valid["valid_test"]) < FEWEST_VALID:

@@ -11,6 +11,7 @@ from unecho.data.prompt import Prompt
 from unecho.data.splits import stream
 from unecho.edits.format import NO_EDIT, ablation
 from unecho.engine.head_outputs import answer_outputs, replaced_logits
+from unecho.engine.packing import Ask
 from unecho.runs.graph import Tables, stage
 from unecho.stats.intervals import facts_of, means_by
 from unecho.studies.entrainment.attacks import Attack
@@ -37,22 +38,9 @@ def replacement(job: EntrainmentJob, tables: Tables) -> Tables:
         "rare": frequent["rare"][:k],
     }
     circuits["same-layer random"] = list(random_controls(job, circuits["global"], cases)[1].heads)
-    attacked, clean = (
-        [ask for each in job.contests(cases, clean) for ask in each] for clean in (False, True)
-    )
-    outputs = answer_outputs(job.engine, clean)
-    values = {"replacement": outputs, "mean": [site.mean(0).expand_as(site) for site in outputs]}
-    changes = {
-        (name, method): (heads, values[method]) for name, heads in circuits.items() for method in values
-    }
-    logits = dict(zip(changes, replaced_logits(job.engine, attacked, list(changes.values())), strict=True))
-    before, *zeroed = job.scorer.logits(
-        [(edit, attacked) for edit in (NO_EDIT, *map(ablation, circuits.values()))]
-    )
-    logits |= {(name, "zero"): found for name, found in zip(circuits, zeroed, strict=True)}
     parts = []
-    for (name, method), after in logits.items():
-        gold, distractor = (after - before).astype(float).reshape(-1, 2).T
+    for (name, method), change in _answer_changes(job, cases, circuits).items():
+        gold, distractor = change.reshape(-1, 2).T
         parts.append(
             cases.assign(
                 circuit=name,
@@ -64,6 +52,45 @@ def replacement(job: EntrainmentJob, tables: Tables) -> Tables:
         )
     extra = ("gold_change", "distractor_change")
     return {"replacement": summarise(pd.concat(parts), ["circuit", "method"], job.seed, extra)}
+
+
+def _answer_changes(
+    job: EntrainmentJob, cases: pd.DataFrame, circuits: dict[str, list[str]]
+) -> dict[tuple[str, str], np.ndarray]:
+    """By circuit and method, the change for each case's gold and then its distractor.
+
+    It is one of logits under the one-token rule, and otherwise of summed log-probabilities.
+    """
+    attacked, clean = (
+        [ask for each in job.contests(cases, clean) for ask in each] for clean in (False, True)
+    )
+    steps, whole_vocabulary = _token_by_token(attacked), not job.settings.one_token
+    outputs = answer_outputs(job.engine, _token_by_token(clean))
+    values = {"replacement": outputs, "mean": [site.mean(0).expand_as(site) for site in outputs]}
+    changes = {
+        (name, method): (heads, values[method]) for name, heads in circuits.items() for method in values
+    }
+    replaced = replaced_logits(job.engine, steps, list(changes.values()), whole_vocabulary)
+    jobs = [(edit, steps) for edit in (NO_EDIT, *map(ablation, circuits.values()))]
+    if whole_vocabulary:
+        before, *zeroed = (scores.log_probability for scores in job.scorer.scores(jobs))
+    else:
+        before, *zeroed = job.scorer.logits(jobs)
+    labels = [*changes, *((name, "zero") for name in circuits)]
+    owners = np.repeat(range(len(attacked)), [len(ask.answer) for ask in attacked])
+    return {
+        label: np.bincount(owners, after - before)
+        for label, after in zip(labels, [*replaced, *zeroed], strict=True)
+    }
+
+
+def _token_by_token(asks: list[Ask]) -> list[Ask]:
+    """An ask for each token of each answer, so that outputs are replaced wherever one is predicted."""
+    return [
+        Ask(ask.prompt + ask.answer[:place], (token,))
+        for ask in asks
+        for place, token in enumerate(ask.answer)
+    ]
 
 
 @stage(

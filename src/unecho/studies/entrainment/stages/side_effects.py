@@ -6,7 +6,6 @@ from unecho.data.facts import by_relation
 from unecho.data.splits import stream
 from unecho.data.trials import Trial
 from unecho.edits.format import NO_EDIT, Edit, ablation
-from unecho.engine.margins import single_token_facts
 from unecho.errors import Unsupported
 from unecho.runs.graph import Tables, stage
 from unecho.stats.comparison import BASELINE, compare, compare_by, text_observations, top_k_observations
@@ -44,7 +43,7 @@ def _by_scope(observed: pd.DataFrame) -> pd.DataFrame:
 )
 def outside_relations(job: EntrainmentJob, tables: Tables) -> Tables:
     searched = set(tables["relations"]["relation"])
-    usable = by_relation(single_token_facts(job.tokens, job.data.outside))
+    usable = job.usable_of(job.data.outside)
     facts = [
         fact
         for name, members in usable.items()
@@ -52,7 +51,7 @@ def outside_relations(job: EntrainmentJob, tables: Tables) -> Tables:
         for fact in stream(job.seed, "outside", name).sample(members, min(OUTSIDE_FACTS, len(members)))
     ]
     if not facts:
-        raise Unsupported("Every outside relation was searched on, or has no one-token answer.")
+        raise Unsupported("Every outside relation was searched on, or has no usable answer.")
     table = trial_outcomes(
         job.scorer, job.tokens, [Trial("clean", fact, "") for fact in facts], _every_circuit(tables)
     )

@@ -1,5 +1,7 @@
 """How far the heads of one relation help on another."""
 
+from itertools import compress
+
 import pandas as pd
 
 from unecho.errors import Unsupported
@@ -104,6 +106,7 @@ def transfer_controls(job: EntrainmentJob, tables: Tables) -> Tables:
 def other_template(job: EntrainmentJob, tables: Tables) -> Tables:
     tests = cases_in(tables, "test", valid=False)
     numbers = [case for case in tests["case"] if len(job.attacks[case].fact.templates) > 1]
+    numbers = list(compress(numbers, job.measurable([job.attacks[case] for case in numbers], wording=1)))
     reworded = case_table([job.attacks[case] for case in numbers], wording=1)
     reworded = job.measured(reworded.assign(case=reworded["case"] + len(job.attacks)))
     if not reworded["valid"].any():
