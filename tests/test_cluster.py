@@ -52,6 +52,12 @@ def test_a_sweep_matches_the_local_run_though_a_worker_is_killed(
     for name, table in study_run.tables.items():
         pd.testing.assert_frame_equal(first.tables[name], table, atol=1e-3, obj=name)
     assert not first.tables["heads"].equals(second.tables["heads"])
+    pooled = pd.read_csv(tmp_path / "comparison" / "tables" / "claims_over_seeds.csv")
+    means = pd.concat([first.tables["claims"]["ours"], second.tables["claims"]["ours"]], axis=1).mean(axis=1)
+    averaged = pooled["claim"] != "That is so for every seed"
+    assert pooled["ours"][averaged].tolist() == pytest.approx(means[averaged].tolist())
+    assert comparison.verdict[0].startswith("tiny, over the seeds 0, 1. Verdicts on the paper's 27 claims")
+    assert "claims over seeds</h2>" in comparison.report.read_text()
 
 
 def test_a_wait_for_workers_and_a_lost_scheduler_are_both_said(

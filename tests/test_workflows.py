@@ -83,6 +83,10 @@ def test_the_study_runs_every_analysis_and_its_cells_follow_from_plain_transform
 ):
     assert not study_run.run.skipped
     assert "not tested" not in set(study_run.tables["claims"]["verdict"])
+    marked = study_run.tables["claims"].query("caveat == 'one seed'")["claim"].tolist()
+    assert marked == study_run.headline["claims_of_one_seed"]
+    assert study_run.verdict[1].startswith("13 of the verdicts compare searched sets of heads from one seed")
+    assert study_run.report.read_text().count(">one seed</td>") == 13
     assert (
         study_run.edits["global"].read_text().split('"measured"')[0]
         == audit_run.edits["global"].read_text().split('"measured"')[0]

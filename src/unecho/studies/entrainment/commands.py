@@ -68,7 +68,13 @@ STUDY = Command(
     [
         Argument("model", list[str], "Hugging Face ids or local folders.", "MODEL..."),
         RUN_FOLDER,
-        Argument("seeds", list[int] | None, "Seed of every random choice. May be repeated.", "--seed", None),
+        Argument(
+            "seeds",
+            list[int] | None,
+            "Seed of every random choice. Repeat it for verdicts over seeds.",
+            "--seed",
+            None,
+        ),
         Argument(
             "cluster", str | None, "Run the stages on the Dask scheduler at this address.", "--cluster", None
         ),

@@ -85,6 +85,7 @@ def study(
     """Every experiment of the entrainment paper. `options` are those of the command.
 
     Several models or `seeds` give one run folder each inside `out`, and return their comparison.
+    With several seeds, its table `claims_over_seeds` has verdicts that cover the searches' randomness.
     `cluster` is the address of a Dask scheduler whose workers run the stages.
     """
     models = list(model) if isinstance(model, list | tuple) else [model]

@@ -14,6 +14,8 @@ from unecho.studies.entrainment.report.audit import (
     audit_verdict,
     has_one_token_answers,
 )
+from unecho.studies.entrainment.report.seeds import claims_of_one_seed, one_seed_verdict
+from unecho.studies.entrainment.stats.claims import with_caveats
 
 
 def study_page(run: Run) -> Page:
@@ -32,8 +34,17 @@ def study_page(run: Run) -> Page:
         "contexts": _contexts,
     }
     sections = [draw(run) for table, draw in analyses.items() if table in run]
-    verdict = [claims_sentence(run["claims"], "paper's"), *_transfer_verdict(run), *audit_verdict(run)]
-    headline = audit_headline(run) | {"claims": run["claims"].set_index("claim")["verdict"].to_dict()}
+    claims = run["claims"]
+    verdict = [
+        claims_sentence(claims, "paper's"),
+        *one_seed_verdict(claims),
+        *_transfer_verdict(run),
+        *audit_verdict(run),
+    ]
+    headline = audit_headline(run) | {
+        "claims": claims.set_index("claim")["verdict"].to_dict(),
+        "claims_of_one_seed": claims_of_one_seed(claims),
+    }
     sections = [_claims(run), *audited, *sections, data]
     return Page("Entrainment study", run.record.model.name, verdict, sections, headline=headline)
 
@@ -54,8 +65,9 @@ def _claims(run: Run) -> Section:
         [
             "Claims of Zheng and Shi (2026), with their figure for Llama-3.1-8B. A claim holds when our "
             "whole 95% interval lies in the range that it needs, and does not hold when none of the "
-            "interval does.",
-            Table.of("Claims and verdicts", run["claims"].rename(columns={"source": "paper"})),
+            "interval does. The intervals cover the choice of facts, but not the randomness of the searches. "
+            'That matters most where one searched set is compared with another, which is marked "one seed".',
+            Table.of("Claims and verdicts", with_caveats(run["claims"]).rename(columns={"source": "paper"})),
         ],
     )
 

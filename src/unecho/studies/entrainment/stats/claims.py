@@ -1,6 +1,6 @@
 """The claims of Zheng and Shi (2026), each as a statistic, a range it must lie in, and a verdict."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -11,6 +11,7 @@ import pandas as pd
 from unecho.errors import Unsupported
 from unecho.stats.claims import claim_row
 from unecho.stats.intervals import Estimate, mean, rows_where
+from unecho.stats.seeds import least_over_seeds, mean_over_seeds
 from unecho.studies.entrainment.stats.rankings import rediscovery_above_chance
 from unecho.studies.entrainment.stats.recovery import paired_recoveries, with_effects
 from unecho.studies.entrainment.stats.transfer import Matrix
@@ -67,6 +68,12 @@ class Claim(NamedTuple):
     measure: Callable[[Evidence], Estimate]
     above: float = 0.0
     below: float = np.inf
+    compares_searches: bool = False
+    """It sets the heads of one search against those of another, which is what a seed changes most."""
+    over_seeds: Callable[[Sequence[Estimate]], Estimate] = mean_over_seeds
+
+    def row(self, ours: Estimate | None) -> dict:
+        return claim_row(self.claim, self.statistic, self.paper, ours, self.above, self.below)
 
 
 CLAIMS = [
@@ -101,29 +108,49 @@ CLAIMS = [
         "difference in centred recovery",
         0.123,
         lambda e: e.cell("transfer_tests", "advantage", main=True),
+        compares_searches=True,
     ),
-    Claim("That is so at every threshold", "least difference", 0.112, lambda e: e.weakest("transfer_tests")),
-    Claim("That is so for every seed", "least difference", 0.168, lambda e: e.weakest("seed_tests")),
+    Claim(
+        "That is so at every threshold",
+        "least difference",
+        0.112,
+        lambda e: e.weakest("transfer_tests"),
+        compares_searches=True,
+    ),
+    Claim(
+        "That is so for every seed",
+        "least difference",
+        0.168,
+        lambda e: e.weakest("seed_tests"),
+        over_seeds=least_over_seeds,
+    ),
     Claim(
         "They work best on their own subtype",
         "difference in centred recovery",
         0.443,
         Evidence.subtype_advantage,
+        compares_searches=True,
     ),
     Claim(
-        "Global heads beat family heads", "difference in recovery", 0.158, lambda e: e.gap("global", "family")
+        "Global heads beat family heads",
+        "difference in recovery",
+        0.158,
+        lambda e: e.gap("global", "family"),
+        compares_searches=True,
     ),
     Claim(
         "Global heads beat subtype heads",
         "difference in recovery",
         0.060,
         lambda e: e.gap("global", "subtype"),
+        compares_searches=True,
     ),
     Claim(
         "Family heads weaken without the global ones",
         "difference in recovery",
         0.347,
         lambda e: e.gap("family", "family-residual"),
+        compares_searches=True,
     ),
     Claim(
         "The family residual still helps",
@@ -137,6 +164,7 @@ CLAIMS = [
         6.44,
         lambda e: e.overlap("family"),
         above=1,
+        compares_searches=True,
     ),
     Claim(
         "Subtype searches find global heads",
@@ -144,24 +172,28 @@ CLAIMS = [
         5.25,
         lambda e: e.overlap("subtype"),
         above=1,
+        compares_searches=True,
     ),
     Claim(
         "Global heads are rediscovered",
         "share found, less that of all heads",
         np.nan,  # it needs the number of heads that the paper's searches found in all
         lambda e: rediscovery_above_chance(e.table("rediscovery")),
+        compares_searches=True,
     ),
     Claim(
         "Often-found heads beat rare ones",
         "difference in recovery",
         1.268,
         lambda e: e.gap("frequency", "rare"),
+        compares_searches=True,
     ),
     Claim(
         "The global component is the largest",
         "G less the larger of F and S",
         1.777,
         lambda e: e.cell("regression", "value", term="G less the larger of F and S"),
+        compares_searches=True,
     ),
     Claim(
         "The family component adds to it",
@@ -187,6 +219,7 @@ CLAIMS = [
         "difference in recovery",
         0.086,
         lambda e: e.gap("mix", "global"),
+        compares_searches=True,
     ),
     Claim(
         "Global ablation preserves clean completion",
@@ -202,6 +235,7 @@ CLAIMS = [
         lambda e: e.cell("outside_against_global", "change", measure="top-3", edit="subtype"),
         -np.inf,
         0,
+        compares_searches=True,
     ),
     Claim(
         "Global ablation preserves context use",
@@ -233,5 +267,26 @@ def claims_table(tables: Mapping[str, pd.DataFrame], seed: int) -> pd.DataFrame:
             ours = claim.measure(evidence)
         except Unsupported:
             ours = None
-        rows.append(claim_row(claim.claim, claim.statistic, claim.paper, ours, claim.above, claim.below))
+        rows.append(claim.row(ours))
+    return with_caveats(pd.DataFrame(rows))
+
+
+def with_caveats(claims: pd.DataFrame) -> pd.DataFrame:
+    """Mark the verdicts of one run that compare searched sets."""
+    comparing = claims["claim"].isin([claim.claim for claim in CLAIMS if claim.compares_searches])
+    return claims.assign(caveat=np.where(comparing & (claims["verdict"] != "not tested"), "one seed", ""))
+
+
+def claims_over_seeds(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """One table from those of runs that differ only in their seed. A claim pools the seeds that tested it."""
+    tested, rows = pd.concat(tables).query("verdict != 'not tested'"), []
+    for claim in CLAIMS:
+        own = tested[tested["claim"] == claim.claim]
+        estimates = [Estimate.read(each, "ours") for each in own.to_dict("records")]
+        seeds = {
+            "spread": own["ours"].std(),
+            "seeds": len(own),
+            "seeds_holding": int((own["verdict"] == "holds").sum()),
+        }
+        rows.append(claim.row(claim.over_seeds(estimates) if estimates else None) | seeds)
     return pd.DataFrame(rows)
