@@ -1,4 +1,5 @@
 import csv
+import shutil
 
 import pytest
 from hypothesis import settings
@@ -64,6 +65,17 @@ def write_csv(path, header, rows):
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([header.split(","), *rows])
     return path
+
+
+def cache_as_hub(folder, repository, branch, cache, monkeypatch):
+    """Go offline, with `folder` cached as if it came from the hub. Returns its commit."""
+    root, commit = cache / f"models--{repository.replace('/', '--')}", "a" * 40
+    shutil.copytree(folder, root / "snapshots" / commit)
+    (root / "refs").mkdir()
+    (root / "refs" / branch).write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    return commit
 
 
 def results(folder):

@@ -98,23 +98,39 @@ def test_only_tested_comparisons_of_searched_sets_carry_the_caveat():
 
 
 class SavedStudy(dict):
-    def __init__(self, folder, seed, value):
+    def __init__(self, folder, seed, value, **settings):
         super().__init__(claims=claims({MIX: value}))
         self.folder = Path(f"{folder}-seed{seed}")
-        self.record = SimpleNamespace(model=SimpleNamespace(name="final"), settings={"seed": seed})
+        model = SimpleNamespace(name="final", fingerprint="", digests={"weights": folder}, dtype="float32")
+        self.record = SimpleNamespace(
+            command="study",
+            model=model,
+            settings={"seed": seed, "steps": 5} | settings,
+            data_hash="",
+            versions={"unecho": ""},
+        )
+
+
+def over_seeds(*runs):
+    return with_claims_over_seeds(Page("Comparison", "", [], []), runs)
 
 
 def test_two_models_are_never_pooled_though_they_have_one_name():
-    runs = [
-        SavedStudy(folder, seed, value)
-        for folder, values in {"a-final": (0.3, 0.31, 0.32), "b-final": (0.2, -0.2, 0.5)}.items()
-        for seed, value in enumerate(values)
-    ]
-    page, tables = with_claims_over_seeds(Page("Comparison", "6 runs", [], []), runs)
+    page, tables = over_seeds(
+        *(
+            SavedStudy(folder, seed, value)
+            for folder, values in {"a-final": (0.3, 0.31, 0.32), "b-final": (0.2, -0.2, 0.5)}.items()
+            for seed, value in enumerate(values)
+        )
+    )
     found = tables["claims_over_seeds"].query("claim == @MIX").set_index("model")
-    assert found["verdict"].to_dict() == {"a-final": "holds", "b-final": "inconclusive"}
-    assert found["spread"]["a-final"] == pytest.approx(0.01)
+    assert found["verdict"].to_dict() == {"1. a-final": "holds", "2. b-final": "inconclusive"}
+    assert found["spread"]["1. a-final"] == pytest.approx(0.01)
     assert page.verdict[-1].endswith(f'inconclusive over all: "{MIX}".')
-    page, tables = with_claims_over_seeds(Page("Comparison", "2 runs", [], []), runs[::3])
+
+
+@pytest.mark.parametrize(("folder", "seed", "settings"), [("b", 1, {}), ("a", 0, {}), ("a", 1, {"steps": 9})])
+def test_only_another_seed_of_the_same_study_is_pooled(folder, seed, settings):
+    page, tables = over_seeds(SavedStudy("a", 0, 0.3), SavedStudy(folder, seed, 0.3, **settings))
     assert not tables
-    assert page.verdict[0].startswith("Each model has one seed")
+    assert page.verdict[0].startswith("Each study has one seed")

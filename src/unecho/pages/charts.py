@@ -114,6 +114,15 @@ def lines(
     return _figure(traces, _title(titles[0]) | ticks | {"zeroline": False}, _title(titles[1]))
 
 
+def trend(
+    table: pd.DataFrame, labels: str, values: str, title: str, by: str | None = None, form: str = ""
+) -> go.Figure:
+    """Lines over named steps, evenly spaced in the table's order."""
+    figure = lines(table.assign(**{labels: _labels(table[labels])}), labels, values, ("", title), by)
+    steps = {"type": "category", "categoryarray": _labels(table[labels].unique()), "tickvals": None}
+    return figure.update_xaxes(steps).update_yaxes(tickformat=form)
+
+
 def points(
     table: pd.DataFrame,
     x: str,

@@ -22,6 +22,8 @@ _BEFORE_OPTIONS = {"study": {"one_token": True}}
 class ModelRecord(BaseModel):
     name: str
     revision: str | None
+    revision_name: str | None = None
+    """The branch or tag that was asked for, such as step1000. No part of the run's identity."""
     architecture: str
     fingerprint: Fingerprint
     """Recognises the model in any dtype, for edits."""

@@ -66,6 +66,7 @@ class Job(Generic[S, D]):
         return ModelRecord(
             name=public_name(self.model.name),
             revision=revision(self.model.source, self.model.settings),
+            revision_name=self.model.settings.revision,
             architecture=self.engine.model.config.model_type,
             fingerprint=self.layout.fingerprint,
             digests=self.model.digests(),

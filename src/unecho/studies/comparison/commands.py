@@ -1,6 +1,7 @@
 """The options of `report`."""
 
 from pathlib import Path
+from typing import Literal
 
 from unecho.registry import OVERWRITE, Argument, Command
 
@@ -11,6 +12,13 @@ REPORT = Command(
         Argument("folders", list[Path], "Run folders.", "DIR..."),
         Argument(
             "out", Path | None, "Where to write. Default: the run's folder, or ./comparison.", "--out", None
+        ),
+        Argument(
+            "figures",
+            Literal["svg", "pdf", "png"] | None,
+            "Also write every chart as a file, in figures/. Needs the figures extra.",
+            "--figures",
+            None,
         ),
         OVERWRITE,
     ],

@@ -8,14 +8,12 @@ from typing import Any
 
 from unecho.engine.loading import ModelSource, source_name
 from unecho.errors import UnechoError
-from unecho.files import user_path, write_file, write_table
+from unecho.files import user_path
 from unecho.loaded import opened, source_of
-from unecho.pages.latex import latex
 from unecho.runs.folder import RECORD, require_usable
 from unecho.runs.result import Result, Shown
 from unecho.settings import ModelSettings
 from unecho.studies.comparison.report import report
-from unecho.studies.entrainment.report.seeds import with_claims_over_seeds
 from unecho.studies.pipeline import Pipeline
 
 
@@ -43,17 +41,9 @@ def sweep(
         results = run_on_cluster(pipeline, runs, data, folders, cluster)
     else:
         results = list(_in_turn(pipeline, models, tokenizer, variants, data, iter(folders)))
-    return results[0] if len(runs) == 1 else _compared(results, user_path(out) / "comparison")
-
-
-def _compared(results: Sequence[Result], out: Path) -> Shown:
-    comparison = report(*(result.folder for result in results), out=out, overwrite=True)
-    page, tables = with_claims_over_seeds(comparison.page, [result.run for result in results])
-    for name, table in tables.items():
-        write_table(out / "tables" / f"{name}.csv", table)
-        write_file(out / "latex" / f"{name}.tex", latex(table))
-    write_file(out / "report.html", page.html())
-    return Shown(page, {**tables, **comparison.tables}, comparison.report)
+    return (
+        results[0] if len(runs) == 1 else report(*folders, out=user_path(out) / "comparison", overwrite=True)
+    )
 
 
 def _in_turn(

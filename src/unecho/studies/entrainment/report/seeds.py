@@ -1,5 +1,6 @@
 """What a study's verdicts owe to its seed: a caveat on those of one seed, and one table for several."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,6 +11,7 @@ from unecho.errors import some
 from unecho.pages.measures import claims_sentence
 from unecho.pages.page import Page, Section, Table
 from unecho.runs.folder import Run
+from unecho.runs.record import content_hash
 from unecho.studies.entrainment.stats.claims import claims_over_seeds, with_caveats
 
 OVER_SEEDS = "claims_over_seeds"
@@ -31,13 +33,11 @@ def one_seed_verdict(claims: pd.DataFrame) -> list[str]:
 
 
 def with_claims_over_seeds(page: Page, runs: Sequence[Run]) -> tuple[Page, dict[str, pd.DataFrame]]:
-    """The comparison of a sweep's runs, led by each model's claims over its seeds."""
-    by_model = defaultdict(list)
-    for run in (run for run in runs if "claims" in run):
-        by_model[_model_label(run, runs)].append(run)
+    """A comparison of runs, led by the claims of each study over its seeds."""
+    by_model = _labelled(_seeds_of_each_study(runs))
     if all(len(own) < 2 for own in by_model.values()):
         caveat = (
-            f"Each model has one seed, and another may change verdicts that compare searched sets. {_ADVICE}"
+            f"Each study has one seed, and another may change verdicts that compare searched sets. {_ADVICE}"
         )
         return replace(page, verdict=page.verdict + [caveat] * bool(by_model)), {}
     pooled = {model: claims_over_seeds([run["claims"] for run in own]) for model, own in by_model.items()}
@@ -53,11 +53,30 @@ def with_claims_over_seeds(page: Page, runs: Sequence[Run]) -> tuple[Page, dict[
     return page, {OVER_SEEDS: table}
 
 
-def _model_label(run: Run, runs: Sequence[Run]) -> str:
-    """Two local models may have one name, and their seeds must not be pooled. Their folders differ."""
-    name, seed = run.record.model.name, run.record.settings["seed"]
-    alike = sum((each.record.model.name, each.record.settings["seed"]) == (name, seed) for each in runs)
-    return name if alike == 1 else run.folder.name.removesuffix(f"-seed{seed}")
+def _seeds_of_each_study(runs: Sequence[Run]) -> list[list[Run]]:
+    """Runs are pooled only if nothing but their seed differs. A seed that is given twice counts once."""
+    studies: dict[str, dict[int, Run]] = defaultdict(dict)
+    for run in (run for run in runs if run.record.command == "study" and "claims" in run):
+        record, model = run.record, run.record.model
+        identity = [
+            model.fingerprint,
+            model.digests,
+            model.dtype,
+            record.data_hash,
+            record.versions["unecho"],
+        ]
+        settings = sorted((record.settings | {"seed": None}).items())
+        studies[content_hash([identity, settings])].setdefault(record.settings["seed"], run)
+    return [list(seeds.values()) for seeds in studies.values()]
+
+
+def _labelled(studies: Sequence[list[Run]]) -> dict[str, list[Run]]:
+    """By the model's name. Where two studies have the same, by their number and folder."""
+    labels = [first.record.model.name for first, *_ in studies]
+    if len(set(labels)) < len(labels):
+        folders = [re.sub(r"-seed\d+$", "", first.folder.resolve().name) for first, *_ in studies]
+        labels = [f"{number}. {folder}" for number, folder in enumerate(folders, 1)]
+    return dict(zip(labels, studies, strict=True))
 
 
 def _verdict(model: str, runs: Sequence[Run], claims: pd.DataFrame) -> list[str]:
