@@ -1,7 +1,7 @@
 """Take asks through the engine batch by batch, for their values or for gradients."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,8 @@ class Round(NamedTuple):
     intervention: Intervention | None
     layer: int = 0
     """Below this layer it does what the round before it did, so those blocks need not run again."""
+    hooked: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Holds in place whatever it changes outside the heads."""
 
 
 def blank(*shape: int) -> Arrays:
@@ -55,8 +57,8 @@ def evaluate_rounds(
         found = blank(len(rounds), len(asks))
         for batch in (batches or engine.batches)(asks):
             outputs: dict[int, Any] = {}
-            for number, (intervention, layer) in enumerate(rounds):
-                with _sharing_blocks(engine, outputs, layer) if len(rounds) > 1 else nullcontext():
+            for number, (intervention, layer, hooked) in enumerate(rounds):
+                with hooked(), _sharing_blocks(engine, outputs, layer) if len(rounds) > 1 else nullcontext():
                     values = engine.logits(batch, intervention, updates, whole_vocabulary=whole_vocabulary)
                 own = {name: table[number] for name, table in found.items()}
                 if whole_vocabulary:
