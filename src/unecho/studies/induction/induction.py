@@ -2,8 +2,6 @@
 effect.
 """
 
-from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,26 +10,22 @@ import pandas as pd
 
 from unecho.data.splits import stream
 from unecho.engine.loading import ModelSource
-from unecho.errors import Unsupported
+from unecho.errors import UnechoError, Unsupported
 from unecho.heads import same_layer_random
 from unecho.pages.model_input import MODEL_INPUT
 from unecho.runs.graph import Tables, stage
 from unecho.runs.result import Result
-from unecho.studies.entrainment.found_heads import FoundHeads, read_found_heads
+from unecho.studies.entrainment.found_heads import read_found_heads
 from unecho.studies.evaluation import attention_table
 from unecho.studies.induction.commands import InductionSettings
+from unecho.studies.induction.features.saved import read_autoencoder
+from unecho.studies.induction.features.stages import feature_ablation, features, fit
+from unecho.studies.induction.job import InductionJob, Prompts, PromptsAndAutoencoder
 from unecho.studies.induction.patch import Pairs, by_head, patch_pairs
 from unecho.studies.induction.patching import OUTPUT, Patch, Patcher
 from unecho.studies.induction.reading import read_repeats
-from unecho.studies.induction.repeats import Repeat, built_in_repeats
-from unecho.studies.induction.scores import (
-    KINDS,
-    Located,
-    attention_scores,
-    composition,
-    locate,
-    random_repeats,
-)
+from unecho.studies.induction.repeats import built_in_repeats
+from unecho.studies.induction.scores import KINDS, attention_scores, composition
 from unecho.studies.induction.statistics import (
     POST_HEADS,
     RANDOM,
@@ -42,31 +36,10 @@ from unecho.studies.induction.statistics import (
     resampled_scores,
     strongest,
 )
-from unecho.studies.job import Job
 from unecho.studies.pipeline import Pipeline
 
 PAIRS_PER_CATEGORY = 12
 MOST_SHOWN_CATEGORIES = 12
-
-
-@dataclass(frozen=True)
-class Prompts:
-    repeats: list[Repeat]
-    built_in: bool
-    entrainment: FoundHeads | None
-    places: list[str] = field(repr=False)
-
-
-class InductionJob(Job[InductionSettings, Prompts]):
-    @cached_property
-    def located(self) -> list[Located]:
-        """The given prompts in their order, then random tokens, on which induction heads are found."""
-        given = [locate(self.tokens, *each) for each in zip(self.data.repeats, self.data.places, strict=True)]
-        return given + random_repeats(self.tokens, self.settings.count, self.seed)
-
-    @property
-    def is_gpt2(self) -> bool:
-        return self.engine.model.config.model_type == "gpt2" and self.layout.shape == (12, 12)
 
 
 @stage(
@@ -203,6 +176,8 @@ def link(job: InductionJob, tables: Tables) -> Tables:
 
 
 INDUCTION = Pipeline("induction", [scores, attention, composition_scores, causes, link], InductionJob)
+# The fit comes first, so that a wrong autoencoder is refused before any other work.
+WITH_FEATURES = Pipeline("induction", [fit, *INDUCTION.stages, features, feature_ablation], InductionJob)
 
 
 def induction(
@@ -218,5 +193,10 @@ def induction(
             for n, each in enumerate(built_in_repeats(settings.count, settings.seed))
         }
     entrainment = read_found_heads(settings.entrainment) if settings.entrainment else None
-    prompts = Prompts(list(by_place.values()), settings.prompts is None, entrainment, list(by_place))
-    return INDUCTION.run(model, tokenizer, settings, prompts, out)
+    data = list(by_place.values()), settings.prompts is None, entrainment, list(by_place)
+    if settings.sae is not None:
+        saved = read_autoencoder(settings.sae, settings.sae_hook)
+        return WITH_FEATURES.run(model, tokenizer, settings, PromptsAndAutoencoder(*data, saved), out)
+    if settings.sae_hook:
+        raise UnechoError("--sae-hook needs an autoencoder. Give one with --sae.")
+    return INDUCTION.run(model, tokenizer, settings, Prompts(*data), out)

@@ -10,6 +10,7 @@ from unecho.pages.measures import attention_view, claims_sentence, row
 from unecho.pages.page import Block, Chart, Page, Section, Table, interval
 from unecho.runs.folder import Run
 from unecho.stats.intervals import Estimate
+from unecho.studies.induction.report.features import feature_headline, feature_sections, feature_verdict
 from unecho.studies.induction.report.patch import EFFECT, NO_GAP, effect_maps, pair_blocks
 from unecho.studies.induction.statistics import NO_SHADOW, RANDOM
 
@@ -18,7 +19,12 @@ def induction_page(run: Run) -> Page:
     parts = {"prompts": _categories, "head_scores": _scores, "layers": _layers, "attention": _attention}
     parts |= {"composition": _composition, "causes": _causes, "link": _link, "claims": _claims}
     sections = [draw(run) for table, draw in parts.items() if table in run]
-    return Page("Induction study", run.record.model.name, _summary(run), sections, headline=_headline(run))
+    verdict, headline = _summary(run), _headline(run)
+    if "autoencoder" in run:
+        verdict += feature_verdict(run)
+        sections += feature_sections(run)
+        headline |= feature_headline(run)
+    return Page("Induction study", run.record.model.name, verdict, sections, headline=headline)
 
 
 def _headline(run: Run) -> dict[str, Any]:
