@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from unecho.engine.cpu.rounding import is_rounded
 from unecho.engine.cpu.walking import WALKING
 from unecho.engine.engine import Engine
 from unecho.engine.packing import Ask, Batch, common_length
@@ -31,6 +32,7 @@ _PLACEHOLDER = (1, 1, 1, 1)
 _HARMLESS_TENSORS = {"position_ids", "cache_position", "s_aux"}  # the last is each head's sink
 # Under a mask no kernel skips later keys, so queries go in blocks, each with only the keys that it can see.
 _QUERIES_ON_CPU, _QUERIES_ON_GPU = 192, 1024
+_MOST_UNFUSED_KEYS = 1536  # unfused, a backward pass keeps every attention weight
 
 
 class Branch(NamedTuple):
@@ -79,7 +81,7 @@ class DepthFirst:
         self.keep: Callable[[Any, int, Tensor, Tensor], None] | None = None
         """Is given each module's keys and values for the whole of each ask."""
 
-    def batches(self, asks: Sequence[Ask], after: Ask | None = None) -> Iterator[OneRow]:
+    def batches(self, asks: Sequence[Ask], after: Ask | None = None, width: int = 0) -> Iterator[OneRow]:
         """Run each before taking the next. `after` is the ask that this object ran last."""
         self._branches, size = [], 0
         for index in sorted(range(len(asks)), key=lambda index: (asks[index].variant, asks[index].ids)):
@@ -87,13 +89,17 @@ class DepthFirst:
             # The prompt's last token is always run, since it is read.
             start = common_length(after.ids, ask.prompt[:-1]) if after and after.variant == ask.variant else 0
             branch, after = Branch(index, start, len(ask.ids)), ask
-            if size and size + branch.stop - start > widest_pass(self._engine):
+            if size and size + branch.stop - start > (width or widest_pass(self._engine)):
                 yield one_row(asks, self._branches, self._engine.device)
                 self._branches, size = [], 0
             self._branches.append(branch)
             size += branch.stop - start
         if size:
             yield one_row(asks, self._branches, self._engine.device)
+
+    def one_pass(self, asks: Sequence[Ask]) -> OneRow:
+        """A gradient reaches a shared prefix only within its pass."""
+        return next(self.batches(asks, width=sum(len(ask.ids) for ask in asks)))
 
     def attend(self, module: Any, attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         sizes = [stop - start for _, start, stop in self._branches]
@@ -150,9 +156,19 @@ def _grouped_attention(
 ) -> tuple[Tensor, None]:
     """Heads that share a key head act as further queries to it. transformers would copy the keys for each."""
     joined = query.reshape(*key.shape[:2], -1, query.shape[3])
-    masks = mask.repeat(1, 1, query.shape[1] // key.shape[1], 1)
-    outputs = torch.nn.functional.scaled_dot_product_attention(joined, key, value, masks, scale=scale)
+    if query.is_cpu and is_rounded() and key.shape[2] <= _MOST_UNFUSED_KEYS:
+        outputs = _rounded_attention(joined * (scale or query.shape[3] ** -0.5), key, value, mask)
+    else:
+        masks = mask.repeat(1, 1, query.shape[1] // key.shape[1], 1)
+        outputs = torch.nn.functional.scaled_dot_product_attention(joined, key, value, masks, scale=scale)
     return outputs.reshape(*query.shape[:3], -1).transpose(1, 2), None
+
+
+def _rounded_attention(joined: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    """Torch's fused kernel gains nothing from bfloat16 on a CPU, where two plain products do."""
+    scores = (joined @ key.mT).unflatten(2, (-1, mask.shape[2]))
+    weights = (scores + mask.to(scores.dtype)[:, :, None]).softmax(-1)
+    return weights.flatten(2, 3) @ value
 
 
 AttentionInterface.register(_NAME, _attend)

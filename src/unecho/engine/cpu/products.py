@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from unecho.engine.cpu.rounding import is_rounded
+
 # Packing copies each weight once per direction, for a gain of about a tenth: worth it on small models only.
 PACKING_LIMIT_BYTES = 1 << 30
 
@@ -49,10 +51,19 @@ class FrozenLinear:
     def backward_weight(self) -> Tensor:
         return self._prepare(self._weight.T)
 
+    @cached_property
+    def _rounded(self) -> "FrozenLinear":
+        bias = None if self.bias is None else self.bias.bfloat16()
+        return FrozenLinear(self._weight.bfloat16(), bias, self._packed)
+
     def _prepare(self, weight: Tensor) -> Tensor:
         return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 256) if self._packed else weight
 
     def __call__(self, x: Tensor) -> Tensor:
+        # Like packing, rounding copies the weight.
+        if self._packed and self._weight.dtype == torch.float32 and is_rounded():
+            return self._rounded(x.bfloat16())
+        x = x.to(self._weight.dtype)
         if x.requires_grad:
             return _FrozenProduct.apply(x, self)
         return _onednn(x, self.forward_weight, self.bias)
