@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from unecho.engine.cpu.rounding import is_rounded
+from unecho.engine.cpu import is_rounded
 from unecho.engine.cpu.walking import WALKING
 from unecho.engine.engine import Engine
 from unecho.engine.packing import Ask, Batch, common_length
@@ -81,25 +81,29 @@ class DepthFirst:
         self.keep: Callable[[Any, int, Tensor, Tensor], None] | None = None
         """Is given each module's keys and values for the whole of each ask."""
 
-    def batches(self, asks: Sequence[Ask], after: Ask | None = None, width: int = 0) -> Iterator[OneRow]:
-        """Run each before taking the next. `after` is the ask that this object ran last."""
-        self._branches, size = [], 0
+    def batches(
+        self, asks: Sequence[Ask], after: Ask | None = None, *, apart: bool = False
+    ) -> Iterator[OneRow]:
+        """Run each before taking the next. `after` is the ask that this object ran last.
+
+        Passes that are `apart` share nothing, since a gradient reaches a prefix only within its pass.
+        """
+        self._branches, size, width = [], 0, widest_pass(self._engine)
+        if apart:  # room for branches, even after the longest prefix
+            width = min(width + max(len(ask.ids) for ask in asks), self._engine.limits.reach)
         for index in sorted(range(len(asks)), key=lambda index: (asks[index].variant, asks[index].ids)):
             ask = asks[index]
             # The prompt's last token is always run, since it is read.
             start = common_length(after.ids, ask.prompt[:-1]) if after and after.variant == ask.variant else 0
             branch, after = Branch(index, start, len(ask.ids)), ask
-            if size and size + branch.stop - start > (width or widest_pass(self._engine)):
+            if size and size + branch.stop - start > width:
                 yield one_row(asks, self._branches, self._engine.device)
                 self._branches, size = [], 0
+                branch = branch._replace(start=0) if apart else branch
             self._branches.append(branch)
-            size += branch.stop - start
+            size += branch.stop - branch.start
         if size:
             yield one_row(asks, self._branches, self._engine.device)
-
-    def one_pass(self, asks: Sequence[Ask]) -> OneRow:
-        """A gradient reaches a shared prefix only within its pass."""
-        return next(self.batches(asks, width=sum(len(ask.ids) for ask in asks)))
 
     def attend(self, module: Any, attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         sizes = [stop - start for _, start, stop in self._branches]
@@ -144,6 +148,8 @@ def _attend(
     if attention_mask.shape != _PLACEHOLDER or tensors - _HARMLESS_TENSORS:
         raise ValueError("this attention depends on more than its queries, keys and values")
     attend, implementation = _CURRENT.get()
+    if query.is_cpu and is_rounded():  # once, and not each time that a key is read
+        query, key, value = query.bfloat16(), key.bfloat16(), value.bfloat16()
     if implementation in ("sdpa", WALKING):
         attention = partial(_grouped_attention, scale=options.get("scaling"))
     else:  # the architecture's own function knows about its soft-cap and its sinks
@@ -156,7 +162,7 @@ def _grouped_attention(
 ) -> tuple[Tensor, None]:
     """Heads that share a key head act as further queries to it. transformers would copy the keys for each."""
     joined = query.reshape(*key.shape[:2], -1, query.shape[3])
-    if query.is_cpu and is_rounded() and key.shape[2] <= _MOST_UNFUSED_KEYS:
+    if query.is_cpu and is_rounded() and len(key) == 1 and key.shape[2] <= _MOST_UNFUSED_KEYS:
         outputs = _rounded_attention(joined * (scale or query.shape[3] ** -0.5), key, value, mask)
     else:
         masks = mask.repeat(1, 1, query.shape[1] // key.shape[1], 1)
@@ -165,7 +171,7 @@ def _grouped_attention(
 
 
 def _rounded_attention(joined: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-    """Torch's fused kernel gains nothing from bfloat16 on a CPU, where two plain products do."""
+    """Torch's fused kernel gains nothing from bfloat16 on a CPU. Two plain products do, on one long row."""
     scores = (joined @ key.mT).unflatten(2, (-1, mask.shape[2]))
     weights = (scores + mask.to(scores.dtype)[:, :, None]).softmax(-1)
     return weights.flatten(2, 3) @ value

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
 
@@ -107,7 +108,7 @@ class Engine:
         tree = {} if mask is None else {"attention_mask": mask, "position_ids": batch.positions}
         logits = self.model(input_ids=batch.ids, use_cache=False, **tree).logits.to(self.device)
         if self.replaces_head:
-            return logits[0] if whole_vocabulary else logits[0, :, 0]
+            return (logits[0] if whole_vocabulary else logits[0, :, 0]).float()
         read = logits.flatten(0, 1).index_select(0, batch.nodes).float()
         return read if whole_vocabulary else read[batch.reads, batch.targets]
 
@@ -207,7 +208,8 @@ class Engine:
         if layer < self._shortcut[0]:
             return self._shortcut[1](self.batch)
         if self.recompute and torch.is_grad_enabled():
-            return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+            # On a GPU the backward pass has a thread of its own, which must attend as this one did.
+            return checkpoint(copy_context().run, forward, *args, use_reentrant=False, **kwargs)
         return forward(*args, **kwargs)
 
     def _read_nodes_only(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -94,13 +94,17 @@ def _read_vocabulary(logits: Tensor, batch: Batch, found: Arrays) -> Tensor:
 
 
 def gradients(
-    engine: Engine, asks: Sequence[Ask], parameters: list[Tensor], loss: Callable[[Batch], Tensor]
+    engine: Engine,
+    asks: Sequence[Ask],
+    parameters: list[Tensor],
+    loss: Callable[[Batch], Tensor],
+    batches: Callable[[Sequence[Ask]], Iterator[Batch]] | None = None,
 ) -> list[Tensor]:
-    """Gradients of a loss that is a sum over batches."""
+    """Gradients of a loss that is a sum over batches. `batches` replaces the engine's own packing."""
 
     def work() -> list[Tensor]:
         totals = [torch.zeros_like(parameter) for parameter in parameters]
-        for batch in engine.batches(asks):
+        for batch in (batches or engine.batches)(asks):
             parts = torch.autograd.grad(loss(batch), parameters, materialize_grads=True)
             for total, part in zip(totals, parts, strict=True):
                 total += part

@@ -3,9 +3,10 @@
 import torch
 
 
-def rounded_products() -> torch.autocast:
+def rounded_products(model_dtype: torch.dtype = torch.float32) -> torch.autocast:
     """Only on a processor with the instructions: elsewhere bfloat16 is emulated, and slower than float32."""
-    return torch.autocast("cpu", torch.bfloat16, enabled=torch.cpu._is_avx512_bf16_supported())
+    pays = model_dtype == torch.float32 and torch.cpu._is_avx512_bf16_supported()
+    return torch.autocast("cpu", torch.bfloat16, enabled=pays)
 
 
 def is_rounded() -> bool:
