@@ -61,6 +61,5 @@ def test_more_rows_than_there_are_subjects_are_refused():
         invented_rows(200_001, seed=0)
 
 
-def test_requests_and_openings_are_distinct():
-    texts = packaged("requests")
-    assert (len(set(texts["requests"])), len(set(texts["openings"]))) == (300, 150)
+def test_requests_are_distinct():
+    assert len(set(packaged("requests")["requests"])) == 300

@@ -13,7 +13,8 @@ from unecho.data.splits import assert_disjoint, split
 from unecho.errors import UnechoError
 from unecho.studies.entrainment.attacks import relation_attacks
 from unecho.studies.repair.commands import FixSettings
-from unecho.studies.repair.completions.material import VALIDATION_RELATIONS, repair_material, split_kept_text
+from unecho.studies.repair.completions.material import VALIDATION_RELATIONS, repair_material
+from unecho.studies.repair.kept import split_kept_text
 
 HEADERS = {
     "facts": "relation,template,subject,answer",

@@ -20,10 +20,17 @@ NAMES = {
     PERPLEXITY: "Perplexity",
     "kept_perplexity": "Perplexity on your text",
     "answer_loss": "Answer loss",
+    "misled_accuracy": "Accuracy with a near miss",
+    "retrieved_accuracy": "Accuracy among retrieved passages",
+    "noisy_accuracy": "Accuracy with noise",
+    "reply_length": "Length of a reply",
+    "chat_drift": "Drift on chat",
+    "kept_drift": "Drift on your conversations",
     "answer_accuracy": "Exact answers",
 }
 AS_ORIGINAL = {"edit": {BASELINE: "original"}}
-_NOT_SHARES = (PERPLEXITY, "kept_perplexity", "answer_loss")
+_NOT_SHARES = dict.fromkeys((PERPLEXITY, "kept_perplexity", "answer_loss", "reply_length"), ".2f")
+_NOT_SHARES |= dict.fromkeys(("chat_drift", "kept_drift"), ".3f")
 
 
 def row(table: pd.DataFrame, **where: Any) -> Any:
@@ -52,7 +59,7 @@ def comparison_headline(comparison: pd.DataFrame) -> dict[str, Any]:
 
 
 def _value(measure: str, value: float) -> str:
-    return number(value, ".2f" if measure in _NOT_SHARES else ".1%")
+    return number(value, _NOT_SHARES.get(measure, ".1%"))
 
 
 def _change(measure: str, change: Estimate) -> str:
@@ -74,7 +81,7 @@ def movement(comparison: pd.DataFrame, measure: str, edit: str) -> str:
 def comparison_table(caption: str, comparison: pd.DataFrame) -> Table:
     def cell(each: Any) -> str:
         if each["edit"] == BASELINE:
-            return interval(Estimate.read(each, "value"), ".2f" if each["measure"] in _NOT_SHARES else ".1%")
+            return interval(Estimate.read(each, "value"), _NOT_SHARES.get(each["measure"], ".1%"))
         change = _change(each["measure"], Estimate.read(each, "change"))
         return f"{_value(each['measure'], each['value'])}\n{change}"
 
@@ -86,7 +93,9 @@ def comparison_table(caption: str, comparison: pd.DataFrame) -> Table:
 
 
 def comparison_chart(name: str, caption: str, comparison: pd.DataFrame) -> Chart:
-    shares = comparison[~comparison["measure"].isin(_NOT_SHARES)].replace({"measure": NAMES, **AS_ORIGINAL})
+    shares = comparison[~comparison["measure"].isin(list(_NOT_SHARES))].replace(
+        {"measure": NAMES, **AS_ORIGINAL}
+    )
     figure = bars(shares, "measure", "value", "share of queries", by="edit", form=".0%")
     return Chart(name, caption, figure.update_layout(meta={"min_width": 560}))
 

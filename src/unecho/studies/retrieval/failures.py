@@ -19,8 +19,11 @@ def failures(tables: Tables) -> Widget | None:
     tags = tags[tags.any(axis=1)]
     if tags.empty:
         return None
-    # Among equals, those come first that one sentence explains: leaving it out mends them.
-    blamed = tables["blame"].groupby("number")[["right_without", "score"]].max().astype(float)
+    blamed = tags[[]]
+    if (
+        "blame" in tables
+    ):  # among equals, those come first that one sentence explains: leaving it out mends them
+        blamed = tables["blame"].groupby("number")[["right_without", "score"]].max().astype(float)
     order = [*tags.columns[:3], *blamed.columns]
     worst = tags.join(blamed).sort_values(order, ascending=False, kind="stable")
     return cases_widget("Worst first", tables, tags.loc[worst.index])
@@ -51,7 +54,7 @@ def cases_widget(caption: str, tables: Tables, tags: pd.DataFrame) -> Widget:
     """A case for each question in the index of `tags`, in that order. Each passage is held once."""
     answers = tables["answers"][tables["answers"]["number"].isin(tags.index)]
     questions = {each.number: each for each in tables["questions"].itertuples()}
-    prompts, blames = _prompts(answers), _blames(tables)
+    prompts, blames = _prompts(answers), _blames(tables) if "blame" in tables else {}
     cases = [
         {
             "number": number,
@@ -60,7 +63,7 @@ def cases_widget(caption: str, tables: Tables, tags: pd.DataFrame) -> Widget:
             "answers": json.loads(questions[number].answers),
             "tags": [tag for tag, count in counts.items() if count],
             "prompts": list(prompts[number].values()),
-            "blames": blames[number],
+            "blames": blames.get(number, []),
         }
         for number, counts in zip(tags.index.tolist(), tags.to_dict("records"), strict=True)
     ]

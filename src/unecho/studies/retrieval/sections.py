@@ -31,7 +31,8 @@ def sections(tables: Tables) -> list[Section]:
 
 def _failures(tables: Tables) -> list[Block]:
     widget = failures(tables)
-    return [f"{BLAME_NOTE} Choose a condition to see its passages.", widget] if widget else []
+    note = f"{BLAME_NOTE} " * ("blame" in tables) + "Choose a condition to see its passages."
+    return [note, widget] if widget else []
 
 
 def _answers(tables: Tables) -> list[Block]:
@@ -69,8 +70,7 @@ def _by_condition(means: pd.DataFrame) -> pd.DataFrame:
 
 
 def head_blocks(tables: Tables) -> list[Block]:
-    heads = rows_where(tables["heads"], edit=BASELINE)
-    if heads.empty:
+    if "blame" not in tables or (heads := rows_where(tables["heads"], edit=BASELINE)).empty:
         return []
     marked = heads.loc[heads["entrainment"], "head"].tolist() if "entrainment" in heads else []
     caption = f"Each head's mean effect on the original model's blamed replies ({heads['replies'].iloc[0]:,})"

@@ -143,6 +143,8 @@ def _edits(tables: Tables) -> Iterator[str]:
 
 
 def _blame(tables: Tables) -> Iterator[str]:
+    if "blame" not in tables:
+        return
     blamed = rows_where(tables["blame"], edit=BASELINE).merge(
         tables["answers"], on=["number", "edit", "condition"]
     )

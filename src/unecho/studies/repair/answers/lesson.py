@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import regex
+
 from unecho.data.questions import Asked
 
 
@@ -9,6 +11,13 @@ class Lesson(NamedTuple):
     asked: Asked
     reply: str
     answer: str = ""
-    """The accepted answer that the reply gives. Empty where the row has no reference."""
+    """The accepted answer that the reply gives. Empty where no passage holds one."""
     evidence: str = ""
-    """Empty where no sentence holds the answer."""
+    """The sentence that holds the answer."""
+    cut_off: bool = False
+    """The reply would go on, so it must not be taught to end here."""
+
+
+def as_words(text: str) -> regex.Pattern[str]:
+    """Finds the text as whole words, in any letter case."""
+    return regex.compile(rf"(?<!\w){regex.escape(text)}(?!\w)", regex.IGNORECASE)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import regex
 
 from unecho.data.questions import normalise
-from unecho.studies.repair.answers.lesson import Lesson
+from unecho.studies.repair.answers.lesson import Lesson, as_words
 from unecho.studies.repair.answers.statements import statement
 from unecho.studies.retrieval.grading import holds_any
 
@@ -31,13 +31,15 @@ class NearMisses:
 
     def __init__(self, lessons: Sequence[Lesson]) -> None:
         texts = [each.evidence for each in lessons]
-        counts = Counter(word for each in lessons for word in _words(f"{each.asked.question} {each.evidence}"))
+        counts = Counter(
+            word for each in lessons for word in _words(f"{each.asked.question} {each.evidence}")
+        )
         self._common = {word for word, _ in counts.most_common(_COMMONEST)}
         self._names = sorted({name for text in texts for name in _NAME.findall(text)})
         self._by_ending, self._answers = defaultdict(list), defaultdict(list)
         for word in sorted({word for text in texts for word in _WORD.findall(text) if word.islower()}):
             self._by_ending[word[-2:]].append(word)
-        for each in lessons:
+        for each in filter(lambda lesson: lesson.answer, lessons):
             self._answers[_kind(each)].append(each.answer)
 
     def twin(self, lesson: Lesson, draw: random.Random) -> Lesson | None:
@@ -48,15 +50,16 @@ class NearMisses:
         swaps, answer = self._swaps(lesson, sentence, draw), self._other_answer(lesson, draw)
 
         def changed(text: str) -> str:
-            parts = regex.split(_whole(lesson.answer), text, flags=regex.IGNORECASE)
+            parts = as_words(lesson.answer).split(text)
             return answer.join(_swapped(part, swaps) for part in parts)
 
         evidence = changed(sentence)
         if not swaps or answer not in evidence or holds_any(evidence, lesson.asked.answers):
             return None
         asked = replace(lesson.asked, question=_swapped(lesson.asked.question, swaps), answers=(answer,))
-        reply = changed(lesson.reply) if supports(sentence, lesson) else statement(asked.question, answer)
-        return Lesson(asked, reply, answer, evidence[:1].upper() + evidence[1:])
+        # It can be asked only where the model's own reply carries over, and no log fixes the question.
+        reply = changed(lesson.reply) if supports(sentence, lesson) and not asked.messages else ""
+        return Lesson(asked, reply, answer, evidence[:1].upper() + evidence[1:], lesson.cut_off)
 
     def _swaps(self, lesson: Lesson, sentence: str, draw: random.Random) -> dict[str, str]:
         """New words for some of the terms that the question and the sentence share."""
@@ -84,7 +87,7 @@ class NearMisses:
 
 
 def statements(lesson: Lesson) -> list[str]:
-    """Sentences that give the lesson's answer: made from the question, from the reply and from the passage."""
+    """Sentences that give the lesson's answer, made from its question, reply or passage."""
     made = statement(lesson.asked.question, lesson.answer)
     asked = set(normalise(lesson.asked.question))
     reply = regex.sub(r"^(?:Answer: |The (?:documents?|answer)\b.{0,30}? that )", "", lesson.reply)
@@ -102,10 +105,6 @@ def _words(text: str) -> set[str]:
     return set(_WORD.findall(text.lower()))
 
 
-def _whole(text: str) -> str:
-    return rf"(?<!\w){regex.escape(text)}(?!\w)"
-
-
 def _swapped(text: str, swaps: Mapping[str, str]) -> str:
     return _WORD.sub(lambda found: swaps.get(found[0].lower(), found[0]), text)
 
@@ -119,5 +118,7 @@ def _kind(lesson: Lesson) -> tuple[str, bool, bool]:
 def _other_number(digits: str, draw: random.Random) -> str:
     """Years stay years."""
     number = int(digits[-2:])
-    other = draw.choice([each for each in range(max(1, number - 12), min(100, number + 13)) if each != number])
+    other = draw.choice(
+        [each for each in range(max(1, number - 12), min(100, number + 13)) if each != number]
+    )
     return digits[:-2] + str(other).zfill(len(digits[-2:]))

@@ -4,10 +4,11 @@ import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 
 from unecho.data.questions import Passage
 from unecho.data.splits import stream
+from unecho.studies.repair.answers.evidence import useful_of
 from unecho.studies.repair.answers.lesson import Lesson
 from unecho.studies.repair.answers.near_misses import NearMisses, statements, supports
 from unecho.studies.retrieval.neighbours import Neighbours
@@ -15,10 +16,12 @@ from unecho.studies.retrieval.sentences import sentence_spans
 
 SIZES = (1, 2, 3, 3, 4, 4, 5, 5)
 """Passages in a context."""
-NEAR_MISS, TWIN_ASKED, RESTATED, TRIMMED = 0.65, 0.15, 0.08, 0.5
+NEAR_MISS, TWIN_ASKED, RESTATED, TRIMMED = 0.65, 0.2, 0.08, 0.5
 """Shares of the lessons."""
 _CANDIDATES = 12
 _QUESTIONS_OF_A_PASSAGE = 4
+_CHARACTERS_OF_A_TOKEN = 3  # fewer than in English, which leaves room for the question and the reply
+_Useful = tuple[Passage, ...]
 
 
 @dataclass
@@ -27,25 +30,42 @@ class Scene:
     lessons: list[Lesson]
 
 
-def scenes(lessons: Sequence[Lesson], seed: int) -> Iterator[Scene]:
+def scenes(lessons: Sequence[Lesson], window: int, seed: int) -> Iterator[Scene]:
     """Endless. Each passage comes once before any comes again, with new noise."""
-    stage = _Stage(lessons)
+    stage = _Stage(lessons, window)
     for epoch in count():
         draw = stream(seed, "scenes", epoch)
-        found = [stage.noisy(scene, draw) for scene in stage.grouped(draw)]
+        found = [stage.noisy(scene, draw) for scene in stage.grouped(draw, SIZES, _QUESTIONS_OF_A_PASSAGE)]
         yield from draw.sample(found, len(found))
 
 
+def trial_scenes(lessons: Sequence[Lesson], window: int, seed: int) -> Iterator[tuple[str, Scene]]:
+    """Each lesson without noise, with a near miss, and among retrieved passages, which are left whole."""
+    stage, draw = _Stage(lessons, window), stream(seed, "trials")
+    for lesson in lessons:
+        passages = list(useful_of(lesson.asked))
+        yield "clean", Scene(list(passages), [lesson])
+        if twin := stage.near_misses.twin(lesson, draw):
+            plant(passages, twin.evidence, lesson.evidence, draw)
+            yield "misled", Scene(passages, [lesson])
+    own = [each for each in lessons if len(each.asked.passages) > len(useful_of(each.asked))]
+    yield from (("retrieved", Scene(list(each.asked.passages), [each])) for each in own)
+    if rest := [each for each in lessons if each not in own]:
+        for scene in _Stage(rest, window).grouped(draw, (max(SIZES),), len(rest)):
+            yield "retrieved", Scene(draw.sample(scene.passages, len(scene.passages)), scene.lessons)
+
+
 class _Stage:
-    def __init__(self, lessons: Sequence[Lesson]) -> None:
-        self._by_useful: dict[tuple[Passage, ...], list[Lesson]] = defaultdict(list)
+    def __init__(self, lessons: Sequence[Lesson], window: int) -> None:
+        self._room = _CHARACTERS_OF_A_TOKEN * window
+        self._by_useful: dict[_Useful, list[Lesson]] = defaultdict(list)
         for each in lessons:
-            self._by_useful[_useful(each)].append(each)
+            self._by_useful[useful_of(each.asked)].append(each)
         self._owners = {(p.title, p.text): useful for useful in self._by_useful for p in useful}
         self._neighbours = Neighbours([each.asked for each in lessons])
-        self._near_misses = NearMisses(lessons)
+        self.near_misses = NearMisses(lessons)
 
-    def grouped(self, draw: random.Random) -> Iterator[Scene]:
+    def grouped(self, draw: random.Random, sizes: Sequence[int], most_questions: int) -> Iterator[Scene]:
         """A row's own noise is the real thing. Other rows meet the rows that a retriever would confuse."""
         waiting = dict.fromkeys(draw.sample(list(self._by_useful), len(self._by_useful)))
         while waiting:
@@ -54,19 +74,20 @@ class _Stage:
             if len(first.asked.passages) > len(group[0]) and draw.random() < 0.7:
                 yield Scene(list(first.asked.passages), [first])
                 continue
-            size = draw.choice(SIZES)
-            for near in self._neighbours.nearest(first.asked, _CANDIDATES) if size > 1 else ():
-                owner = self._owners.get((near.title, near.text), ())
-                if len(group) < size and owner in waiting:
-                    group.append(owner)
-                    del waiting[owner]
-            while waiting and len(group) < size - 1:
-                group.append(waiting.popitem()[0])
+            self._join(group, first, draw.choice(sizes), waiting)
             asked = [self._by_useful[useful] for useful in group]
-            lessons = [
-                each for own in asked for each in draw.sample(own, min(len(own), _QUESTIONS_OF_A_PASSAGE))
-            ]
+            lessons = [each for own in asked for each in draw.sample(own, min(len(own), most_questions))]
             yield Scene(list(dict.fromkeys(p for useful in group for p in useful)), lessons)
+
+    def _join(self, group: list[_Useful], first: Lesson, size: int, waiting: dict[_Useful, None]) -> None:
+        """Move neighbours from `waiting` to the group, and others once those have been used up."""
+        near = self._neighbours.nearest(first.asked, _CANDIDATES) if size > 1 else []
+        owners = [self._owners.get((each.title, each.text), ()) for each in near]
+        for owner in [*owners, *islice(reversed(waiting), size - 1)]:
+            length = sum(len(each.text) for useful in (*group, owner) for each in useful)
+            if len(group) < size and owner in waiting and length <= self._room:
+                group.append(owner)
+                del waiting[owner]
 
     def noisy(self, scene: Scene, draw: random.Random) -> Scene:
         evidence = [each.evidence for each in scene.lessons]
@@ -76,10 +97,10 @@ class _Stage:
             if draw.random() < RESTATED and evidence.count(lesson.evidence) == 1:
                 lesson = _restated(noisy, lesson, draw)
             noisy.lessons.append(lesson)
-            if draw.random() < NEAR_MISS and (twin := self._near_misses.twin(lesson, draw)):
+            if draw.random() < NEAR_MISS and (twin := self.near_misses.twin(lesson, draw)):
                 plant(noisy.passages, twin.evidence, lesson.evidence, draw)
                 # Asked in its turn, a near miss is the evidence: it must be read, not merely spotted.
-                noisy.lessons += [twin] * (draw.random() < TWIN_ASKED)
+                noisy.lessons += [twin] * (draw.random() < TWIN_ASKED and bool(twin.reply))
         return noisy
 
 
@@ -94,10 +115,6 @@ def plant(passages: list[Passage], sentence: str, evidence: str, draw: random.Ra
     cut = draw.choice([0, len(text), len(text), draw.choice(sentence_spans(text))[1]])
     before, after = text[:cut].rstrip(), text[cut:].lstrip()
     passages[where] = passages[where]._replace(text=" ".join(filter(None, [before, sentence, after])))
-
-
-def _useful(lesson: Lesson) -> tuple[Passage, ...]:
-    return tuple(each for each in lesson.asked.passages if each.useful is not False)
 
 
 def _trimmed(passage: Passage, evidence: Sequence[str]) -> Passage:

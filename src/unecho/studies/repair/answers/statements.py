@@ -1,4 +1,4 @@
-"""A question and its answer as one sentence, by rough rules for English. Other languages get both side by side."""
+"""A question and its answer as one sentence, by rough rules for English, or else side by side."""
 
 import regex
 
@@ -27,7 +27,7 @@ def statement(question: str, answer: str) -> str:
 
 def _uninverted(parts: regex.Match[str], answer: str) -> str:
     asks, kind, verb, rest = parts["wh"].lower(), parts["kind"], parts["verb"], parts["rest"]
-    if asks == "how many":
+    if asks == "how many" and not answer.endswith(kind):
         answer += kind
     lead = (parts["lead"] or _PREPOSITIONS.get(asks, "in " * (kind == " year"))).lower()
     if not verb:

@@ -3,18 +3,18 @@
 Where two of them overlap, the later one gives way: validation to training, and the test to both.
 """
 
-import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from unecho.data.cases import Case, read_cases
 from unecho.data.facts import Fact, built_in, by_relation, read_facts
-from unecho.data.passages import Question, built_in_questions, passages_of, read_paragraphs, read_questions
-from unecho.data.splits import assert_disjoint, split
+from unecho.data.passages import Question, built_in_questions, passages_of, read_questions
+from unecho.data.splits import assert_disjoint
 from unecho.errors import UnechoError, some
 from unecho.studies.repair.commands import FixSettings
-from unecho.studies.repair.overlap import SeenFacts, SeenText, content, sentences, shared_wordings, words
+from unecho.studies.repair.kept import kept_as_text, split_kept_text
+from unecho.studies.repair.overlap import SeenFacts, SeenText, content, shared_wordings, words
 
 VALIDATION_RELATIONS = (
     "country-capital",
@@ -24,9 +24,6 @@ VALIDATION_RELATIONS = (
     "deity-mythology",
     "animal-habitat",
 )
-_KEPT_DEAL = ("train", "validation", "train", "train")
-_PIECE_WORDS, _MOST_VALIDATION_PIECES = 80, 200
-_AT_MOST_A_PIECE = re.compile(rf"\s*(?:\S+\s*){{1,{_PIECE_WORDS}}}")
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,7 @@ class RepairMaterial:
 def repair_material(settings: FixSettings) -> RepairMaterial:
     rows = [] if settings.cases is None else read_cases(settings.cases, settings.verbatim)
     cases, places = [Case.of(row) for row in rows], [row.place for row in rows]
-    kept = ([], []) if settings.keep is None else split_kept_text(read_paragraphs(settings.keep))
+    kept = ([], []) if settings.keep is None else split_kept_text(kept_as_text(settings.keep))
     train, validation, test, lost_facts = _facts(settings, cases)
     validation_questions, questions, lost_questions = _questions(settings, cases, *kept)
     left_out = lost_facts + lost_questions
@@ -132,38 +129,3 @@ def _questions(
 def _unseen_questions(questions: Sequence[Question], texts: Sequence[str]) -> list[Question]:
     seen = SeenText(texts)
     return [question for question in questions if not seen.overlaps(question.passage)]
-
-
-def split_kept_text(paragraphs: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Every fourth piece checks what the others teach. A short text is dealt sentence by sentence."""
-    for length, fewest in ((_PIECE_WORDS, len(_KEPT_DEAL)), (0, 2)):
-        pieces = [piece for paragraph in paragraphs for piece in _pieces(paragraph, length)]
-        dealt = split(pieces, words, _KEPT_DEAL)
-        seen = SeenText(dealt["train"])
-        held = list(dict.fromkeys(dealt["validation"]))[:_MOST_VALIDATION_PIECES]
-        unseen = ("".join(each for each in _sentences(piece) if not seen.contains(each)) for piece in held)
-        validation = [piece.rstrip() for piece in unseen if len(words(piece)) > 1]
-        if validation and len(set(map(words, pieces))) >= fewest:
-            assert_disjoint(words, train=dealt["train"], validation=validation)
-            return dealt["train"], validation
-    raise UnechoError(
-        "--keep is too short or repetitive to split. It needs at least two different sentences: one to "
-        "train on, and one to check the budget on."
-    )
-
-
-def _sentences(text: str) -> list[str]:
-    """Text without punctuation is cut by length."""
-    return [part for sentence in sentences(text) for part in _AT_MOST_A_PIECE.findall(sentence)]
-
-
-def _pieces(paragraph: str, length: int) -> Iterator[str]:
-    """Runs of whole sentences, of at most `length` words unless one sentence is longer."""
-    piece, count = "", 0
-    for sentence in _sentences(paragraph):
-        size = len(words(sentence))
-        if piece and count + size > length:
-            yield piece.rstrip()
-            piece, count = "", 0
-        piece, count = piece + sentence, count + size
-    yield piece.rstrip()

@@ -1,0 +1,114 @@
+"""Learn to write each lesson's reply among noise, and to change nothing else."""
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from unecho.engine.cpu import rounded_products
+from unecho.engine.descent import descend
+from unecho.engine.generation import stop_tokens
+from unecho.engine.packing import Ask, Batch
+from unecho.engine.passes import gradients
+from unecho.studies.repair.adjustment import Adjustment
+from unecho.studies.repair.answers.drift import divergence, predictions
+from unecho.studies.repair.answers.examples import Example, examples
+from unecho.studies.repair.answers.reading import Heads, Watcher, reading_heads, straying
+from unecho.studies.repair.answers.scenes import Scene
+from unecho.studies.retrieval.bot import Bot
+
+SCENES_PER_STEP = 2
+LEARNING_RATE = 0.014
+READING_WEIGHT, KEEP_WEIGHT = 1.0, 4.0
+_USUAL_LESSONS = 4  # in a scene
+_SCENES_FOR_HEADS = 8
+_LONGEST_GRADIENT = 1.0
+
+
+@dataclass
+class Trainer:
+    bot: Bot
+    adjustment: Adjustment
+    scenes: Sequence[Scene]
+    kept: Sequence[Ask]
+    """One for each step, on which the model's predictions must not change."""
+
+    def train(self) -> None:
+        scorer, parameters = self.bot.scorer, self.adjustment.parameters
+        heads = self._reading_heads()
+        inputs = (self.scenes, self.kept, [each.shape for each in parameters])
+        descend(scorer, inputs, parameters, partial(self._gradients, heads), self._rate, len(self.kept))
+
+    def _reading_heads(self) -> Heads:
+        first = [each for scene in self.scenes[:_SCENES_FOR_HEADS] for each in examples(self.bot, scene)]
+        return reading_heads(self.bot.scorer.engine, [each for each in first if self._is_watched([each])])
+
+    def _is_watched(self, shown: Sequence[Example]) -> bool:
+        return all(len(each.ask.ids) <= self.bot.scorer.reach.longest for each in shown)
+
+    def _rate(self, step: int) -> float:
+        """A short warm-up, then a cosine down to zero."""
+        return LEARNING_RATE * min(1, (step + 1) / 10) * (1 + math.cos(math.pi * step / len(self.kept))) / 2
+
+    def _gradients(self, heads: Heads, step: int) -> list[Tensor | None]:
+        engine, parameters = self.bot.scorer.engine, self.adjustment.parameters
+        scenes = self.scenes[step * SCENES_PER_STEP : (step + 1) * SCENES_PER_STEP]
+        with rounded_products(engine.model.dtype):
+            parts = [
+                self._scene_gradients(shown, heads)
+                for scene in scenes
+                if (shown := examples(self.bot, scene))
+            ]
+            parts.append(gradients(engine, [self.kept[step]], parameters, self._kept_loss))
+        totals = [torch.stack(each).sum(0) for each in zip(*parts, strict=True)]
+        # One odd scene would otherwise set Adam's scale for hundreds of steps.
+        scale = (_LONGEST_GRADIENT / torch.nn.utils.get_total_norm(totals)).clamp(max=1)
+        return [each * scale for each in totals]
+
+    def _scene_gradients(self, shown: list[Example], heads: Heads) -> list[Tensor]:
+        engine, is_watched = self.bot.scorer.engine, self._is_watched(shown)
+        watcher = Watcher(engine, heads)
+        with watcher.watching() if is_watched else nullcontext():
+            return gradients(
+                engine,
+                [each.ask for each in shown],
+                self.adjustment.parameters,
+                partial(self._scene_loss, shown, watcher),
+                watcher.batches if is_watched else None,
+            )
+
+    def _scene_loss(self, shown: list[Example], watcher: Watcher, batch: Batch) -> Tensor:
+        predicted = self._predictions(batch)
+        losses = -predicted.gather(1, batch.targets[:, None])[:, 0]
+        endings = -predicted[:, self._endings()].logsumexp(-1)
+        total = losses.new_zeros(())
+        for number in dict.fromkeys(batch.owners.tolist()):
+            example, reads = shown[number], torch.from_numpy(batch.owners == number)
+            own = torch.cat([losses[reads][:-1], endings[reads][-1:]]) if example.ends else losses[reads]
+            if example.evidence and number in watcher.scores:
+                own = own + READING_WEIGHT * straying(watcher.scores[number], example)
+            # The answer is a small part of the reply, and as important as all of it.
+            total = (
+                total
+                + own.mean()
+                + (own[example.answer.start : example.answer.stop][:2].mean() if example.answer else 0)
+            )
+        return total / (SCENES_PER_STEP * _USUAL_LESSONS)
+
+    def _endings(self) -> list[int]:
+        """A base model's reply also ends with its line."""
+        tokens = self.bot.tokens
+        lines = () if tokens.chat else tokens.split(["a\n"])[0][-1:]
+        return list({*stop_tokens(self.bot.scorer.engine, tokens.tokenizer), *lines})
+
+    def _kept_loss(self, batch: Batch) -> Tensor:
+        with torch.no_grad():
+            original = predictions(self.bot.scorer.engine, batch)
+        return KEEP_WEIGHT * divergence(original, self._predictions(batch)).mean()
+
+    def _predictions(self, batch: Batch) -> Tensor:
+        return predictions(self.bot.scorer.engine, batch, self.adjustment.gains(), self.adjustment.updates())
