@@ -16,10 +16,10 @@ from unecho.studies.retrieval.sentences import sentence_spans
 
 SIZES = (1, 2, 3, 3, 4, 4, 5, 5)
 """Passages in a context."""
-NEAR_MISS, TWIN_ASKED, RESTATED, TRIMMED = 0.65, 0.2, 0.08, 0.5
+NEAR_MISS, TWIN_ASKED, RESTATED, TRIMMED = 0.8, 0.2, 0.08, 0.5
 """Shares of the lessons."""
 _CANDIDATES = 12
-_QUESTIONS_OF_A_PASSAGE = 4
+_MOST_QUESTIONS = 6  # in a scene
 _CHARACTERS_OF_A_TOKEN = 3  # fewer than in English, which leaves room for the question and the reply
 _Useful = tuple[Passage, ...]
 
@@ -35,7 +35,7 @@ def scenes(lessons: Sequence[Lesson], window: int, seed: int) -> Iterator[Scene]
     stage = _Stage(lessons, window)
     for epoch in count():
         draw = stream(seed, "scenes", epoch)
-        found = [stage.noisy(scene, draw) for scene in stage.grouped(draw, SIZES, _QUESTIONS_OF_A_PASSAGE)]
+        found = [stage.noisy(scene, draw) for scene in stage.grouped(draw, SIZES, _MOST_QUESTIONS)]
         yield from draw.sample(found, len(found))
 
 
@@ -75,8 +75,8 @@ class _Stage:
                 yield Scene(list(first.asked.passages), [first])
                 continue
             self._join(group, first, draw.choice(sizes), waiting)
-            asked = [self._by_useful[useful] for useful in group]
-            lessons = [each for own in asked for each in draw.sample(own, min(len(own), most_questions))]
+            asked = [each for useful in group for each in self._by_useful[useful]]
+            lessons = draw.sample(asked, min(len(asked), most_questions))
             yield Scene(list(dict.fromkeys(p for useful in group for p in useful)), lessons)
 
     def _join(self, group: list[_Useful], first: Lesson, size: int, waiting: dict[_Useful, None]) -> None:

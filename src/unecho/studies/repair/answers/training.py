@@ -23,8 +23,7 @@ from unecho.studies.retrieval.bot import Bot
 
 SCENES_PER_STEP = 2
 LEARNING_RATE = 0.014
-READING_WEIGHT, KEEP_WEIGHT = 1.0, 4.0
-_USUAL_LESSONS = 4  # in a scene
+READING_WEIGHT, KEEP_WEIGHT = 1.0, 6.0
 _SCENES_FOR_HEADS = 8
 _LONGEST_GRADIENT = 1.0
 
@@ -57,14 +56,12 @@ class Trainer:
     def _gradients(self, heads: Heads, step: int) -> list[Tensor | None]:
         engine, parameters = self.bot.scorer.engine, self.adjustment.parameters
         scenes = self.scenes[step * SCENES_PER_STEP : (step + 1) * SCENES_PER_STEP]
+        shown = [own for scene in scenes if (own := examples(self.bot, scene))]
         with rounded_products(engine.model.dtype):
-            parts = [
-                self._scene_gradients(shown, heads)
-                for scene in scenes
-                if (shown := examples(self.bot, scene))
-            ]
-            parts.append(gradients(engine, [self.kept[step]], parameters, self._kept_loss))
-        totals = [torch.stack(each).sum(0) for each in zip(*parts, strict=True)]
+            totals = gradients(engine, [self.kept[step]], parameters, self._kept_loss)
+            for own in shown:
+                for total, part in zip(totals, self._scene_gradients(own, heads), strict=True):
+                    total.add_(part, alpha=1 / sum(map(len, shown)))
         # One odd scene would otherwise set Adam's scale for hundreds of steps.
         scale = (_LONGEST_GRADIENT / torch.nn.utils.get_total_norm(totals)).clamp(max=1)
         return [each * scale for each in totals]
@@ -97,7 +94,7 @@ class Trainer:
                 + own.mean()
                 + (own[example.answer.start : example.answer.stop][:2].mean() if example.answer else 0)
             )
-        return total / (SCENES_PER_STEP * _USUAL_LESSONS)
+        return total
 
     def _endings(self) -> list[int]:
         """A base model's reply also ends with its line."""
