@@ -1,7 +1,7 @@
 """Reach inside attention: queries, keys and values, and chosen rows of the attention weights."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from unecho.engine.cpu import is_paths, walked_weights
 from unecho.engine.engine import Engine
-from unecho.engine.packing import Ask, Ids
+from unecho.engine.packing import Ask, Batch, Ids
 from unecho.engine.passes import evaluate
 from unecho.errors import Unsupported
 
@@ -106,23 +106,51 @@ def attention_rows(
 ) -> Iterator[tuple[int, Tensor]]:
     """For each prompt and its chosen positions: (number, weights as (head, chosen, position))."""
     capture = _capture_rows if can_tap(engine) else _capture_whole
-    for batch in engine.batches([Ask(ids, (0,)) for ids, _ in prompts], walk=capture is _capture_rows):
-        paths = dict(
-            zip(batch.owners.tolist(), map(batch.path, batch.nodes[batch.reads].tolist()), strict=True)
-        )
-        chosen = {number: path[list(prompts[number][1])].tolist() for number, (_, path) in paths.items()}
-        slots: list[dict[int, int]] = [{} for _ in batch.ids]  # by row: where each chosen column is kept
-        for number, (row, _) in paths.items():
-            for column in chosen[number]:
-                slots[row].setdefault(column, len(slots[row]))
-        found: dict[int, Tensor] = {}
-        nodes = pad_sequence([torch.tensor(list(row)) for row in slots], batch_first=True)
-        with capture(engine, nodes, found), torch.no_grad():
-            engine.fitting_memory(partial(engine.logits, batch))
-        weights = torch.cat([found[site].cpu() for site in sorted(found)], dim=1)
-        for number, (row, path) in paths.items():
-            kept = [slots[row][column] for column in chosen[number]]
-            yield number, weights[row][:, kept][..., slice(len(path)) if batch.walked else path.cpu()].float()
+    left = dict.fromkeys(range(len(prompts)))
+    batches: Iterator[tuple[Batch, list[int]]] | None = None
+
+    def next_batch() -> dict[int, Tensor]:
+        """A failure drops the packing, so that the retry packs what is left within its smaller budget."""
+        nonlocal batches
+        packing, batches = batches or _packed(engine, prompts, list(left), capture is _capture_rows), None
+        batch, numbers = next(packing)
+        found = _rows_of(engine, batch, {ask: prompts[numbers[ask]][1] for ask in batch.owners}, capture)
+        batches = packing
+        return {numbers[ask]: weights for ask, weights in found.items()}
+
+    while left:
+        with torch.no_grad():
+            found = engine.fitting_memory(next_batch)
+        for number, weights in found.items():
+            del left[number]
+            yield number, weights
+
+
+def _packed(
+    engine: Engine, prompts: Sequence[tuple[Ids, Sequence[int]]], numbers: list[int], walk: bool
+) -> Iterator[tuple[Batch, list[int]]]:
+    asks = [Ask(prompts[number][0], (0,)) for number in numbers]
+    return ((batch, numbers) for batch in engine.batches(asks, walk=walk))
+
+
+def _rows_of(
+    engine: Engine, batch: Batch, positions: Mapping[int, Sequence[int]], capture: Callable[..., Any]
+) -> dict[int, Tensor]:
+    """By ask."""
+    paths = dict(zip(batch.owners.tolist(), map(batch.path, batch.nodes[batch.reads].tolist()), strict=True))
+    chosen = {ask: path[list(positions[ask])].tolist() for ask, (_, path) in paths.items()}
+    slots: list[dict[int, int]] = [{} for _ in batch.ids]  # by row: where each chosen column is kept
+    for ask, (row, _) in paths.items():
+        for column in chosen[ask]:
+            slots[row].setdefault(column, len(slots[row]))
+    found: dict[int, Tensor] = {}
+    with capture(engine, pad_sequence([torch.tensor(list(row)) for row in slots], batch_first=True), found):
+        engine.logits(batch)
+    weights, by_ask = torch.cat([found[site].cpu() for site in sorted(found)], dim=1), {}
+    for ask, (row, path) in paths.items():
+        kept = [slots[row][column] for column in chosen[ask]]
+        by_ask[ask] = weights[row][:, kept][..., slice(len(path)) if batch.walked else path.cpu()].float()
+    return by_ask
 
 
 def _capture_rows(engine: Engine, nodes: Tensor, found: dict[int, Tensor]) -> Any:

@@ -38,7 +38,7 @@ def checked_engine(model: Any, name: str, *, recompute: bool = False) -> Engine:
     closed = Gating(torch.zeros(1, *layout.shape, 1))
     if torch.equal(_last_logits(engine, asks[-1:], closed), _last_logits(engine, asks[-1:])):
         raise UnechoError(f"{name} cannot be gated: zeroing all of its heads changes nothing.")
-    tolerance = fine + (4 * noise if model.dtype == torch.float32 else 0)
+    tolerance = fine + (4 * noise if model.dtype == torch.float32 else 2 * _rounding(engine, asks, rows))
     if engine.customised:  # a hook may expect one sequence at a time
         engine.shares_passes = True
         engine.shares_passes = _still_gives(engine, asks, rows, tolerance)
@@ -88,6 +88,18 @@ def _last_logits(engine: Engine, asks: list[Ask], intervention: Intervention | N
         logits = engine.logits(batch, intervention, whole_vocabulary=True)
         found.update(zip(batch.owners.tolist(), logits[batch.reads], strict=True))
     return torch.stack([found[index] for index in range(len(asks))])
+
+
+def _rounding(engine: Engine, asks: list[Ask], rows: Tensor) -> float:
+    """How far the logits move when the embeddings are off in their last digit. It grows with depth."""
+    digit = torch.finfo(engine.model.dtype).eps
+
+    def nudged(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+        every_other = torch.arange(output.shape[-1], device=output.device) % 2
+        return output * (1 + digit * every_other).to(output.dtype)
+
+    with engine.model.get_input_embeddings().register_forward_hook(nudged):
+        return _error(_last_logits(engine, asks), rows)
 
 
 def _head_is_replaceable(engine: Engine, ask: Ask, reference: Tensor, tolerance: float) -> bool:

@@ -24,11 +24,8 @@ class Decoder:
 
     def __init__(self, engine: Engine, edit: Edit, stops: Collection[int], token_bytes: int) -> None:
         self._engine, self._stops = engine, stops
-        self._gating = Gating(engine.layout.gains(edit)[None].to(engine.device))
-        self._updates = {
-            name: (down.to(engine.device, engine.model.dtype), up.to(engine.device, engine.model.dtype))
-            for name, (down, up) in engine.layout.updates(edit).items()
-        }
+        self._gating = Gating(engine.layout.gains(edit)[None], engine.device)
+        self._updates = engine.placed(engine.layout.updates(edit))
         # Half the memory that the token budget stands for. A run records that budget, so its batches repeat.
         fitting = node_bytes(engine.model, engine.layout) // (2 * token_bytes)
         self._budgets = max(1, min(_MOST_BUDGETS, fitting))

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from unecho.engine.cpu import accelerate, float32_product
 from unecho.engine.layout import LINEAR_TYPES, Layout, Updates, input_device
-from unecho.engine.limits import LONGEST_WALKED, Limits, is_out_of_memory, token_budget
+from unecho.engine.limits import LONGEST_WALKED, Limits, is_out_of_memory, scoring_share, token_budget
 from unecho.engine.packing import UNEDITED, Ask, Batch, pack
 from unecho.engine.rewiring import use_native_gelu, wrap
 from unecho.engine.wrappers import drop_weights, is_customised
@@ -27,8 +27,9 @@ Intervention = Callable[[int, Tensor, Batch], Tensor]
 class Gating:
     """Multiply head outputs by `gains`: (variant, site, head, 1 or channel), in the outputs' dtype."""
 
-    def __init__(self, gains: Tensor) -> None:
-        self._by_site = gains.unbind(1)
+    def __init__(self, gains: Tensor, device: torch.device | None = None) -> None:
+        """They move to `device` once the sites have been read, which would otherwise make a GPU wait."""
+        self._by_site = gains.to(device).unbind(1)
         self.sites: Sequence[int] = range(len(self._by_site))
         if not gains.requires_grad:
             self.sites = (gains != 1).transpose(0, 1).flatten(1).any(1).nonzero()[:, 0].tolist()
@@ -54,6 +55,7 @@ class Engine:
         self.device = input_device(model)
         self.vocabulary = model.get_output_embeddings().weight.shape[0]
         self.budget = token_budget(model, layout, self.device)
+        self.scoring_share = scoring_share(self.device)
         self.in_main_memory = all(weight.is_cpu for weight in layout.blocks.parameters())
         self.recompute = recompute
         self.customised = any(map(is_customised, model.modules()))
@@ -75,6 +77,7 @@ class Engine:
     def batches(self, asks: Sequence[Ask], *, trees: bool = True, walk: bool = True) -> Iterator[Batch]:
         """Without `walk`, attention gets a mask even where it could follow paths."""
         longest_walked = LONGEST_WALKED if trees and walk and self.walks_trees else 0
+        budget = self.budget * (1 if torch.is_grad_enabled() else self.scoring_share)
         groups = defaultdict(list)
         for index, ask in enumerate(asks):
             length = len(ask.prompt) + len(ask.answer) - 1
@@ -85,7 +88,7 @@ class Engine:
             yield from pack(
                 asks,
                 chosen,
-                budget=self.budget if self.shares_passes else 0,
+                budget=budget if self.shares_passes else 0,
                 tree_width=width,
                 walked=short and within_reach,
                 device=self.device,
@@ -111,6 +114,14 @@ class Engine:
             return (logits[0] if whole_vocabulary else logits[0, :, 0]).float()
         read = logits.flatten(0, 1).index_select(0, batch.nodes).float()
         return read if whole_vocabulary else read[batch.reads, batch.targets]
+
+    def placed(self, updates: Updates) -> Updates:
+        """On each weight's device and in its dtype, so that no pass has to move them."""
+        weights = {name: self.layout.linears[name].weight for name in updates}
+        return {
+            name: (down, up) if weights[name].is_meta else (down.to(weights[name]), up.to(weights[name]))
+            for name, (down, up) in updates.items()
+        }
 
     def fitting_memory(self, work: Callable[[], T]) -> T:
         """Do `work`, again with smaller batches and then recomputed activations if memory runs out."""

@@ -63,5 +63,10 @@ def token_budget(model: Any, layout: Layout, device: torch.device) -> int:
     return min(ceiling, 1 << max(6, (free // node_bytes(model, layout)).bit_length() - 1))
 
 
+def scoring_share(device: torch.device) -> int:
+    """Token budgets in a pass without gradients, which keeps the activations of one layer alone."""
+    return 4 if device.type == "cuda" else 1
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

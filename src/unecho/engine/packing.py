@@ -112,7 +112,9 @@ def pack(
         yield from (_batch(asks, [row], device, walked) for row in _fill_rows(entries, budget, budget))
         return
     one_pass = sum(entry.length - entry.shared for entry in entries) <= budget
-    rows = _least_padded(entries, tree_width) if one_pass else _fill_rows(entries, ROW_WIDTH, tree_width)
+    # A GPU runs the padding in less time than Python takes to avoid it.
+    evened = one_pass and device.type == "cpu"
+    rows = _least_padded(entries, tree_width) if evened else _fill_rows(entries, ROW_WIDTH, tree_width)
     rows.sort(key=lambda row: -row.size)
     while rows:
         fitting = rows[: max(1, budget // rows[0].size)]

@@ -15,6 +15,8 @@ from unecho.errors import UnechoError
 from unecho.journal import Arrays
 
 _VOCABULARY_ROWS = 32
+Reads = dict[str, Tensor]
+"""One pass's results, still on the device, with one entry for each read."""
 
 
 class Round(NamedTuple):
@@ -54,17 +56,15 @@ def evaluate_rounds(
     """What `evaluate` gives, as (round, ask). `batches` replaces the engine's own packing."""
 
     def work() -> Arrays:
-        found = blank(len(rounds), len(asks))
+        owners, reads = [], [list[Reads]() for _ in rounds]
         for batch in (batches or engine.batches)(asks):
+            owners.append(batch.owners)
             outputs: dict[int, Any] = {}
-            for number, (intervention, layer, hooked) in enumerate(rounds):
+            for own, (intervention, layer, hooked) in zip(reads, rounds, strict=True):
                 with hooked(), _sharing_blocks(engine, outputs, layer) if len(rounds) > 1 else nullcontext():
-                    values = engine.logits(batch, intervention, updates, whole_vocabulary=whole_vocabulary)
-                own = {name: table[number] for name, table in found.items()}
-                if whole_vocabulary:
-                    values = _read_vocabulary(values, batch, own)
-                np.add.at(own["value"], batch.owners, values.cpu().numpy())
-        return found
+                    logits = engine.logits(batch, intervention, updates, whole_vocabulary=whole_vocabulary)
+                own.append(_read_vocabulary(logits, batch) if whole_vocabulary else {"value": logits})
+        return _by_ask(reads, np.concatenate(owners), len(asks)) if owners else blank(len(rounds), 0)
 
     with torch.no_grad():
         found = engine.fitting_memory(work)
@@ -79,18 +79,29 @@ def _sharing_blocks(engine: Engine, outputs: dict[int, Any], layer: int) -> Iter
         yield
 
 
-def _read_vocabulary(logits: Tensor, batch: Batch, found: Arrays) -> Tensor:
-    """Note ranks and top tokens in `found`, and return each read's log-probability."""
+def _read_vocabulary(logits: Tensor, batch: Batch) -> Reads:
+    """Each read's log-probability and rank, and the top token at its node."""
     rows = _VOCABULARY_ROWS if logits.is_cpu else 1024  # on the CPU, small slices stay in the cache
     picked = logits[batch.reads, batch.targets]
-    totals = torch.cat([part.logsumexp(-1) for part in logits.split(rows)])
+    summaries = [(part.logsumexp(-1), part.max(-1).indices) for part in logits.split(rows)]
+    totals, tops = (torch.cat(parts)[batch.reads] for parts in zip(*summaries, strict=True))
     pairs = zip(batch.reads.split(rows), picked.split(rows), strict=True)
     ranks = torch.cat([(logits[reads] > bar[:, None]).sum(-1, dtype=torch.int32) for reads, bar in pairs])
-    np.maximum.at(found["rank"], batch.owners, ranks.cpu().numpy())
-    owners, first = np.unique(batch.owners, return_index=True)
-    nodes, inverse = batch.reads[first].unique(return_inverse=True)
-    found["top"][owners] = logits[nodes].max(-1).indices[inverse].cpu().numpy()
-    return picked - totals[batch.reads]
+    return {"value": picked - totals, "rank": ranks, "top": tops}
+
+
+def _by_ask(reads: list[list[Reads]], owners: np.ndarray, count: int) -> Arrays:
+    """From reads by round and batch. They go to the host together, since each trip makes a GPU wait."""
+    on_host = {
+        name: torch.stack([torch.cat([batch[name] for batch in own]) for own in reads]).cpu().numpy()
+        for name in reads[0][0]
+    }
+    found = blank(len(reads), count)
+    np.add.at(found["value"], (slice(None), owners), on_host["value"])
+    if "rank" in on_host:
+        np.maximum.at(found["rank"], (slice(None), owners), on_host["rank"])
+        found["top"] = on_host["top"][:, np.unique(owners, return_index=True)[1]]
+    return found
 
 
 def gradients(

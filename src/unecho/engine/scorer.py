@@ -98,8 +98,8 @@ class Scorer:
         order = sorted(range(len(gains)), key=keys.__getitem__)
         shared = [common_length(keys[before], keys[after]) for before, after in pairwise(order)]
         layers = [0, *(sites[min(count, len(sites) - 1)].layer for count in shared)]
-        rounds = [Round(Gating(gains[n].to(engine.device)), at) for n, at in zip(order, layers, strict=True)]
-        found = self._evaluate(asks, rounds, whole_vocabulary, engine.layout.updates(edit))
+        rounds = [Round(Gating(gains[n], engine.device), at) for n, at in zip(order, layers, strict=True)]
+        found = self._evaluate(asks, rounds, whole_vocabulary, engine.placed(engine.layout.updates(edit)))
         return {name: table[np.argsort(order)] for name, table in found.items()}
 
     def _evaluate(

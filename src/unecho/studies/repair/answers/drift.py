@@ -37,7 +37,7 @@ def drift_observations(scorer: Scorer, asks: Sequence[Ask], edits: Edits, measur
     """KL for each token of the asks' answers, under each edit."""
     engine = scorer.engine
     changes = [
-        (engine.layout.gains(edit).to(engine.device), engine.layout.updates(edit))
+        (engine.layout.gains(edit).to(engine.device), engine.placed(engine.layout.updates(edit)))
         for name, edit in edits.items()
         if name != BASELINE
     ]
