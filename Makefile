@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -31,3 +31,8 @@ test: lint
 bench: .venv/installed .venv-bench/installed
 	.venv-bench/bin/python benchmarks/speed.py $(OPTIONS)
 	$(BIN)/python benchmarks/commands.py
+
+# It uses the Python at hand, which must have unecho's dependencies and a torch built for CUDA.
+gpu:
+	PYTHONPATH=src $(PYTHON) benchmarks/gpu_checks.py
+	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py

@@ -96,6 +96,29 @@ def compare(name, ours, theirs, sizes, same):
     }
 
 
+def beside_transformers(model, tokenizer, count, sizes, most):
+    engine = load(model, tokenizer=tokenizer, quiet=True).engine
+    scorer, stops = Scorer(engine, Journal(), Progress(quiet=True)), stop_tokens(engine, tokenizer)
+    prompts, asks = list(rows(tokenizer, count)), left_out(tokenizer)
+    replies(scorer, prompts[:1], NO_EDIT, 2, stops), their_replies(model, prompts[:1], 2, stops, 1)  # warm up
+    return [
+        compare(
+            f"{len(prompts)} replies, prompts of {np.mean([len(each) for each in prompts]):.0f} tokens",
+            lambda: [reply.ids for reply in replies(scorer, prompts, NO_EDIT, most, stops)],
+            partial(their_replies, model, prompts, most, stops),
+            sizes,
+            tuple.__eq__,
+        ),
+        compare(
+            f"blame, {len(asks) - 1} sentences in {len(asks[-1].prompt)} tokens",
+            lambda: scorer.scores([(NO_EDIT, asks)])[0].log_probability,
+            partial(their_scores, model, asks),
+            [1, min(sizes)],
+            lambda a, b: abs(a - b) < (1e-3 if model.dtype == torch.float32 else 0.5),
+        ),
+    ]
+
+
 def main():
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -103,29 +126,11 @@ def main():
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[8, 24])
     parser.add_argument("--max-new-tokens", type=int, default=64)
     options = parser.parse_args()
-    most, tokenizer = options.max_new_tokens, AutoTokenizer.from_pretrained(options.model)
-    engine = load(options.model).engine
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=engine.model.dtype).to(engine.device)
-    scorer, stops = Scorer(engine, Journal(), Progress()), stop_tokens(engine, tokenizer)
-    prompts, asks = list(rows(tokenizer, options.rows)), left_out(tokenizer)
-    replies(scorer, prompts[:1], NO_EDIT, 2, stops), their_replies(model, prompts[:1], 2, stops, 1)  # warm up
-    table = [
-        compare(
-            f"{len(prompts)} replies, prompts of {np.mean([len(each) for each in prompts]):.0f} tokens",
-            lambda: [reply.ids for reply in replies(scorer, prompts, NO_EDIT, most, stops)],
-            partial(their_replies, model, prompts, most, stops),
-            options.batch_sizes,
-            tuple.__eq__,
-        ),
-        compare(
-            f"blame, {len(asks) - 1} sentences in {len(asks[-1].prompt)} tokens",
-            lambda: scorer.scores([(NO_EDIT, asks)])[0].log_probability,
-            partial(their_scores, model, asks),
-            [1, min(options.batch_sizes)],
-            lambda a, b: abs(a - b) < (1e-3 if model.dtype == torch.float32 else 0.5),
-        ),
-    ]
-    print(f"{options.model}, {model.dtype}, {engine.device}, {torch.get_num_threads()} threads")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).to(device)
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    table = beside_transformers(model, tokenizer, options.rows, options.batch_sizes, options.max_new_tokens)
+    print(f"{options.model}, {model.dtype}, {device}, {torch.get_num_threads()} threads")
     print(pd.DataFrame(table).round(2).to_string(index=False))
 
 

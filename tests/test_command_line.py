@@ -205,5 +205,11 @@ def test_a_run_killed_in_training_resumes_there_and_ends_the_same(
 
 def test_the_gpu_command_runs_on_a_toy_model():
     script = Path(__file__).parents[1] / "benchmarks" / "gpu.py"
-    done = subprocess.run([sys.executable, script, "--tiny"], capture_output=True, text=True, check=True)
-    assert "prefix trees: True; mean difference from hooks: 0.0" in done.stdout
+    done = subprocess.run(
+        [sys.executable, script, "--shapes", "toy", "--parts", "searches"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert "trees: True" in done.stdout
+    assert "mean difference from its margins: 0.000" in done.stdout

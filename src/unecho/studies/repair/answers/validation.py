@@ -78,13 +78,14 @@ def side_effects(job: AnswersJob, part: str, edits: Edits) -> pd.DataFrame:
 def _trials(bot: Bot, rows: Sequence[Asked], seed: int) -> list[tuple[str, Shown]]:
     found = [
         (kind, (lesson.asked, scene.passages))
-        for kind, scene in trial_scenes(list(_lessons(rows)), bot.tokens.window, seed)
+        for kind, scene in trial_scenes(list(stated_lessons(rows)), bot.tokens.window, seed)
         for lesson in scene.lessons
     ]
     return list(compress(found, bot.fits([shown for _, shown in found])))
 
 
-def _lessons(rows: Sequence[Asked]) -> Iterator[Lesson]:
+def stated_lessons(rows: Sequence[Asked]) -> Iterator[Lesson]:
+    """With replies made by rule, which need no model."""
     for asked in rows:
         if evidence := evidence_of(asked):
             answer = next(each for each in asked.answers if holds(evidence.text, each))
