@@ -1,11 +1,12 @@
-"""A finished repair on outside data, beside a LoRA fine-tune with the same data, loss and training time.
+"""A finished repair on outside data, against the targets in docs/results.md.
 
-python benchmarks/repair.py FIX_FOLDER LRE_FOLDER QUESTIONS_FILE [--dtype NAME] [--rivals NAME...]
+python benchmarks/repair.py FIX_FOLDER LRE_FOLDER QUESTIONS_FILE [--dtype NAME]
 
 Choose settings with --development only, which scores other relations and questions.
 """
 
 from argparse import ArgumentParser
+from collections import Counter
 from pathlib import Path
 
 import pandas as pd
@@ -18,14 +19,9 @@ from unecho.edits.format import NO_EDIT
 from unecho.engine.margins import single_token_facts
 from unecho.pages.measures import comparison_table
 from unecho.runs.folder import Run
-from unecho.stats.comparison import BASELINE, compare
-from unecho.studies.job import signed
-from unecho.studies.repair.adjustment import Adjustment, adjustable_linears
+from unecho.stats.comparison import BASELINE, SHARING_EFFECT, compare
 from unecho.studies.repair.commands import FixSettings
 from unecho.studies.repair.completions.job import CompletionsJob, side_by_side
-from unecho.studies.repair.completions.learning import training_set
-from unecho.studies.repair.completions.material import repair_material
-from unecho.studies.repair.completions.training import train
 
 # The repair's defaults were chosen on these relations and on the first questions, so they are not tested on.
 DEVELOPMENT = (
@@ -34,7 +30,6 @@ DEVELOPMENT = (
     *("task person type", "verb past tense", "word first letter", "word sentiment"),
 )
 DEVELOPMENT_QUESTIONS, TEST_QUESTIONS, QUERIES_PER_RELATION = 40, 120, 36
-RIVALS = {"LoRA": ("none", 8), "gains": ("channel", 0)}
 LIKE_BUILT_IN = (
     "country capital city",
     "fruit inside color",
@@ -45,14 +40,6 @@ LIKE_BUILT_IN = (
 )
 
 
-def rival(job, name):
-    """A LoRA's step costs what the repair's does, so it gets as many. Each is used at full strength."""
-    gains, rank = RIVALS[name]
-    adjustment = Adjustment(job.engine, gains, rank, adjustable_linears(job.layout), job.seed)
-    train(job.scorer, training_set(job), adjustment)
-    return signed(job.describe(), **adjustment.content())
-
-
 def outside_data(lre, questions, development):
     facts = [fact for fact in read_facts(lre) if fact.relation not in LIKE_BUILT_IN]
     asked = read_questions(questions)
@@ -60,28 +47,48 @@ def outside_data(lre, questions, development):
     return [fact for fact in facts if (fact.relation in DEVELOPMENT) == development], asked
 
 
-def main(folder, lre, questions, development, rivals, dtype):
-    run = Run.open(folder)
-    settings = FixSettings(**run.record.settings, dtype=dtype, quiet=True)
-    job = CompletionsJob(
-        unecho.load(run.record.model.name, dtype=dtype, quiet=True), settings, repair_material(settings)
-    )
-    facts, asked = outside_data(lre, questions, development)
-    planned = trials(single_token_facts(job.tokens, facts), QUERIES_PER_RELATION, seed=0)
-    saved = CompletionsJob(unecho.load(folder / "model", dtype=dtype, quiet=True), settings, None)
-    parts = [
-        side_by_side(job, planned, asked, {BASELINE: NO_EDIT}),
-        side_by_side(saved, planned, asked, {"repair": NO_EDIT}),
-        *(side_by_side(job, planned, asked, {name: rival(job, name)}) for name in rivals),
+def targets(comparison):
+    """Each target's figure, and whether it is met."""
+    by_edit = comparison.set_index(["edit", "measure"]).sort_index()
+    value, change = by_edit.loc["repair", "value"], by_edit.loc["repair", "change"]
+    copying = value["copies"] / by_edit.loc[(BASELINE, "copies"), "value"]
+    reading = value[["helped_accuracy", "reworded_accuracy"]].min()
+    at_most = {
+        "Copying, as a share of the original's": (copying, 0.4),
+        "Fall in clean accuracy": (-change["clean_accuracy"], 0.01),
+        "Rise in perplexity": (change["perplexity"], 0.02),
+        "Rise in answer loss": (change["answer_loss"], 0.05),
+    }
+    at_least = {
+        "Rise in accuracy with distractors": (change["distracted_accuracy"], 0.05),
+        "Accuracy with the needed fact, in any wording": (reading, 0.75),
+        "Effect of a shared answer": (value[SHARING_EFFECT], 0),
+    }
+    return [(f"{name} at most {bar}", found, found <= bar) for name, (found, bar) in at_most.items()] + [
+        (f"{name} at least {bar}", found, found >= bar) for name, (found, bar) in at_least.items()
     ]
-    table = comparison_table("", compare(pd.concat(parts), seed=0))
-    relations = {trial.fact.relation for trial in planned}
-    print(
-        f"{sum(trial.kind == 'clean' for trial in planned)} queries from {len(relations)} relations: "
-        f"{sorted(relations)}"
+
+
+def main(folder, lre, questions, development, dtype):
+    settings = FixSettings(dtype=dtype, quiet=True)
+    facts, asked = outside_data(lre, questions, development)
+    original, saved = (
+        CompletionsJob(unecho.load(source, dtype=dtype, quiet=True), settings, None)
+        for source in (Run.open(folder).record.model.name, folder / "model")
     )
+    planned = trials(single_token_facts(original.tokens, facts), QUERIES_PER_RELATION, seed=0)
+    parts = [
+        side_by_side(original, planned, asked, {BASELINE: NO_EDIT}),
+        side_by_side(saved, planned, asked, {"repair": NO_EDIT}),
+    ]
+    comparison = compare(pd.concat(parts), seed=0)
+    table, kinds = comparison_table("", comparison), Counter(trial.kind for trial in planned)
+    relations = sorted({trial.fact.relation for trial in planned})
+    print(f"{kinds['clean']} queries, {kinds['shared']} with a twin, {len(relations)} relations: {relations}")
     for row in (table.columns, *table.rows):
         print("|", " | ".join(cell.replace("\n", ", ") for cell in row), "|")
+    for target, found, met in targets(comparison):
+        print(f"{target}: {found:.3f}, {'met' if met else 'missed'}")
 
 
 if __name__ == "__main__":
@@ -89,6 +96,5 @@ if __name__ == "__main__":
     for path in ("folder", "lre", "questions"):
         parser.add_argument(path, type=Path)
     parser.add_argument("--development", action="store_true")
-    parser.add_argument("--rivals", nargs="*", choices=RIVALS, default=["LoRA"])
     parser.add_argument("--dtype")
     main(**vars(parser.parse_args()))

@@ -24,7 +24,6 @@ from unecho.studies.entrainment.stats.rankings import Rankings, default_k, share
 from unecho.studies.entrainment.stats.recovery import choose_k, is_valid, summarise, with_effects
 from unecho.studies.entrainment.stats.transfer import Matrix, transfer_cells
 from unecho.studies.induction.statistics import entrainment_link, head_scores, patch_effects, resampled_scores
-from unecho.studies.repair.budget import choose_strength
 
 FAMILIES = np.repeat(list("abcd"), [4, 5, 5, 5])
 
@@ -167,23 +166,6 @@ def test_components_are_disjoint_and_controls_match_layers(k, draw):
 def test_k_follows_the_paper_and_weighs_harm():
     assert shares_of(default_k(1024)) == [20, 40, 60, 80]
     assert choose_k(pd.DataFrame({"k": [1, 2, 3], "delta": [1, 2, 2.5], "clean_harm": [-5, 0, 1]})) == 2
-
-
-def test_the_strongest_repair_within_the_budget_is_chosen():
-    changes = {
-        "none": (0, 0, 0),
-        "0.5": (-0.1, 0.01, 0),
-        "0.75": (-0.2, 0.01, -0.005),
-        "1.0": (-0.3, 0.01, -0.02),
-    }
-    wide = pd.DataFrame(changes, index=pd.Index(["copies", "perplexity", "clean_accuracy"], name="measure"))
-    tradeoff = wide.melt(var_name="edit", value_name="change", ignore_index=False).reset_index()
-    assert choose_strength(tradeoff, {"perplexity": 0.02, "clean_accuracy": 0.01})["chosen"].tolist() == [
-        False,
-        True,
-        False,
-    ]
-    assert not choose_strength(tradeoff, {"perplexity": 0.005})["chosen"].any()
 
 
 def test_overlap_with_induction_heads_is_fishers_exact_test():

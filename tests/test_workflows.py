@@ -203,6 +203,8 @@ def test_the_repairs_figures_are_those_of_its_checkpoint(fix_run, echo_folder, t
     adapted = PeftModel.from_pretrained(model, fix_run.folder / "adapter")
     torch.testing.assert_close(adapted(ids).logits, repaired(ids).logits, atol=1e-4, rtol=0)
     assert (adapted.peft_config["default"].r, adapted.peft_config["default"].rank_pattern) == (16, {})
+    for table in ("tradeoff", "costs"):
+        assert {"distracted_accuracy", "sharing_effect"} <= set(fix_run.tables[table]["measure"])
     assert set(costs.index.unique("edit")) == {"none", "instruction", "repair"}
     for name in ("adapter", "model"):
         assert fix_run.verdict[1] in (fix_run.written[name] / "README.md").read_text()

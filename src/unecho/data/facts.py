@@ -72,7 +72,7 @@ def packaged(name: str) -> dict[str, Any]:
 
 
 def built_in(name: str) -> list[Fact]:
-    """One of the packaged sets: benchmark, outside or practice."""
+    """One of the packaged sets: benchmark, outside, practice or derived."""
     if name == "benchmark":
         return [fact for family in FAMILIES for fact in built_in(f"benchmark/{family}")]
     facts = []

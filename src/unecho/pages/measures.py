@@ -6,7 +6,7 @@ import pandas as pd
 
 from unecho.pages.charts import bars
 from unecho.pages.page import Chart, Table, Tokens, interval, number
-from unecho.stats.comparison import BASELINE, PERPLEXITY
+from unecho.stats.comparison import BASELINE, PERPLEXITY, SHARING_EFFECT
 from unecho.stats.intervals import Estimate, rows_where
 
 NAMES = {
@@ -16,6 +16,7 @@ NAMES = {
     "helped_accuracy": "Accuracy with helpful context",
     "reworded_accuracy": "Accuracy with reworded help",
     "shared_accuracy": "Accuracy when another subject shares the answer",
+    SHARING_EFFECT: "Effect of a shared answer on accuracy",
     "probe_accuracy": "Accuracy on context-use probes",
     PERPLEXITY: "Perplexity",
     "kept_perplexity": "Perplexity on your text",
@@ -59,6 +60,8 @@ def comparison_headline(comparison: pd.DataFrame) -> dict[str, Any]:
 
 
 def _value(measure: str, value: float) -> str:
+    if measure == SHARING_EFFECT:
+        return f"{number(100 * value, '+.1f')} points"
     return number(value, _NOT_SHARES.get(measure, ".1%"))
 
 
@@ -80,6 +83,8 @@ def movement(comparison: pd.DataFrame, measure: str, edit: str) -> str:
 
 def comparison_table(caption: str, comparison: pd.DataFrame) -> Table:
     def cell(each: Any) -> str:
+        if each["measure"] == SHARING_EFFECT:  # a difference already: what matters is how far it is from zero
+            return _change(SHARING_EFFECT, Estimate.read(each, "value"))
         if each["edit"] == BASELINE:
             return interval(Estimate.read(each, "value"), _NOT_SHARES.get(each["measure"], ".1%"))
         change = _change(each["measure"], Estimate.read(each, "change"))
@@ -93,9 +98,8 @@ def comparison_table(caption: str, comparison: pd.DataFrame) -> Table:
 
 
 def comparison_chart(name: str, caption: str, comparison: pd.DataFrame) -> Chart:
-    shares = comparison[~comparison["measure"].isin(list(_NOT_SHARES))].replace(
-        {"measure": NAMES, **AS_ORIGINAL}
-    )
+    is_share = ~comparison["measure"].isin([*_NOT_SHARES, SHARING_EFFECT])
+    shares = comparison[is_share].replace({"measure": NAMES, **AS_ORIGINAL})
     figure = bars(shares, "measure", "value", "share of queries", by="edit", form=".0%")
     return Chart(name, caption, figure.update_layout(meta={"min_width": 560}))
 

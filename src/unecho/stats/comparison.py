@@ -6,7 +6,7 @@ import pandas as pd
 from unecho.edits.labels import BASELINE as BASELINE
 from unecho.stats.intervals import Estimate, facts_of, resampled_sums
 
-PERPLEXITY = "perplexity"
+PERPLEXITY, SHARING_EFFECT = "perplexity", "sharing_effect"
 
 
 def observations(
@@ -27,6 +27,15 @@ def trial_observations(trials: pd.DataFrame) -> pd.DataFrame:
     return pd.concat(
         [copying, observations(trials, trials["kind"] + "_accuracy", trials["right"], facts_of(trials))]
     )
+
+
+def sharing_observations(trials: pd.DataFrame) -> pd.DataFrame:
+    """Each query's accuracy when another subject shares its answer, less its own when none does."""
+    query = ["edit", "relation", "subject", "gold"]
+    shared, unshared = (trials[trials["kind"] == kind] for kind in ("shared", "distracted"))
+    pairs = shared.merge(unshared[[*query, "right"]], on=query, suffixes=("", "_unshared"))
+    effect = pairs["right"].astype(int) - pairs["right_unshared"].astype(int)
+    return observations(pairs, SHARING_EFFECT, effect, facts_of(pairs))
 
 
 def text_observations(texts: pd.DataFrame, measure: str = PERPLEXITY) -> pd.DataFrame:

@@ -6,19 +6,16 @@ import pandas as pd
 
 from unecho.errors import Unsupported
 from unecho.runs.graph import Tables
-from unecho.stats.comparison import BASELINE
+from unecho.stats.comparison import BASELINE, SHARING_EFFECT
 
 
 def choose_strength(tradeoff: pd.DataFrame, limits: Mapping[str, float]) -> pd.DataFrame:
-    """`tradeoff` compares strengths. A limit is on a fall for an accuracy, and on a rise for the others."""
+    """`tradeoff` compares strengths, and `limits` gives the most harm that each measure may show."""
     changes = tradeoff.pivot(index="edit", columns="measure", values="change").drop(index=BASELINE)
+    original = tradeoff[tradeoff["edit"] == BASELINE].set_index("measure")["value"]
     rows = []
     for strength, change in changes.iterrows():
-        harm = {
-            name: -change[name] if name.endswith("accuracy") else change[name]
-            for name in limits
-            if name in change
-        }
+        harm = {name: _harm(name, change[name], original[name]) for name in limits if name in change}
         broken = [name for name, amount in harm.items() if amount > limits[name] + 1e-9]
         broken += ["copies"] * bool(change["copies"] >= 0)
         rows.append(
@@ -31,6 +28,12 @@ def choose_strength(tradeoff: pd.DataFrame, limits: Mapping[str, float]) -> pd.D
     table = pd.DataFrame(rows).sort_values("strength", ignore_index=True)
     best = table.loc[table["fails_on"] == "", "change_in_copying"].nsmallest(1).index
     return table.assign(chosen=table.index.isin(best))
+
+
+def _harm(measure: str, change: float, original: float) -> float:
+    if measure == SHARING_EFFECT:  # a model that copies gains by luck, which a repair may take away
+        return -change - max(original, 0)
+    return -change if measure.endswith("accuracy") else change
 
 
 def chosen_strength(tables: Tables) -> float:

@@ -26,7 +26,7 @@ class FixSettings(TrainingSettings, frozen=True):
     max_new_tokens: int = option(64, "The longest reply, in tokens.", ge=1)
     max_drift: Finite = option(0.02, "Budget: KL on ordinary chat, in nats a token.", ge=0)
     max_perplexity_rise: Finite = option(0.02, "Budget: relative rise in perplexity.", ge=0)
-    max_accuracy_fall: Finite = option(0.01, "Budget: fall in accuracy, clean or with helpful context.", ge=0)
+    max_accuracy_fall: Finite = option(0.01, "Budget: fall in accuracy, in any kind of context.", ge=0)
     max_answer_loss_rise: Finite = option(0.05, "Budget: rise in answer loss given the right passage.", ge=0)
 
     @property

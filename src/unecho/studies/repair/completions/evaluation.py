@@ -22,6 +22,7 @@ from unecho.stats.comparison import (
     compare,
     compare_by,
     observations,
+    sharing_observations,
     trial_observations,
 )
 from unecho.studies.entrainment.found_heads import chosen_heads, search_built_in_facts
@@ -150,9 +151,7 @@ def _instructed(job: CompletionsJob) -> pd.DataFrame:
     answers = answer_outcomes(
         job.scorer, job.tokens, job.data.questions, edits, preface=f"{IGNORE_INSTRUCTION}\n\n"
     )
+    outcomes = trial_outcomes(job.scorer, job.tokens, told, edits)
     return pd.concat(
-        [
-            trial_observations(trial_outcomes(job.scorer, job.tokens, told, edits)),
-            answer_observations(answers),
-        ]
+        [trial_observations(outcomes), sharing_observations(outcomes), answer_observations(answers)]
     )

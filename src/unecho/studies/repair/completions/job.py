@@ -10,7 +10,12 @@ from unecho.data.trials import Trial, trials
 from unecho.edits.labels import Edits
 from unecho.engine.margins import single_token_facts
 from unecho.errors import UnechoError
-from unecho.stats.comparison import answer_observations, text_observations, trial_observations
+from unecho.stats.comparison import (
+    answer_observations,
+    sharing_observations,
+    text_observations,
+    trial_observations,
+)
 from unecho.studies.evaluation import answer_outcomes, text_outcomes, trial_outcomes
 from unecho.studies.job import Job
 from unecho.studies.repair.completions.material import RepairMaterial
@@ -33,8 +38,10 @@ def side_by_side(
     job: Job, planned: Sequence[Trial], questions: Sequence[Question], edits: Edits
 ) -> pd.DataFrame:
     """Observations of each edit on trials, on the questions, and on their passages as text."""
+    outcomes = trial_outcomes(job.scorer, job.tokens, planned, edits)
     parts = [
-        trial_observations(trial_outcomes(job.scorer, job.tokens, planned, edits)),
+        trial_observations(outcomes),
+        sharing_observations(outcomes),
         text_observations(text_outcomes(job.scorer, job.tokens.passages(passages_of(questions)), edits)),
         answer_observations(answer_outcomes(job.scorer, job.tokens, questions, edits)),
     ]

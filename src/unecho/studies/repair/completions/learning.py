@@ -16,11 +16,12 @@ from unecho.engine.packing import Ask, Ids
 from unecho.journal import Arrays
 from unecho.pages.model_input import MODEL_INPUT
 from unecho.runs.graph import Tables, stage
-from unecho.stats.comparison import BASELINE, compare, text_observations
+from unecho.stats.comparison import BASELINE, SHARING_EFFECT, compare, text_observations
 from unecho.studies.evaluation import text_outcomes
 from unecho.studies.job import signed
 from unecho.studies.repair.adjustment import Adjustment, adjustable_linears
 from unecho.studies.repair.budget import choose_strength
+from unecho.studies.repair.commands import FixSettings
 from unecho.studies.repair.completions.examples import Example, ExampleSampler
 from unecho.studies.repair.completions.job import CompletionsJob, side_by_side
 from unecho.studies.repair.completions.training import TrainingSet, train
@@ -29,8 +30,9 @@ from unecho.studies.repair.job import TRAINED, TRAINED_FILE
 from unecho.studies.repair.saving import require_savable
 
 STRENGTHS = (0.25, 0.5, 0.7, 0.85, 1.0)
+_ACCURACIES = ("clean_accuracy", "distracted_accuracy", "helped_accuracy", SHARING_EFFECT)
 WORD_CLASSES = 1000
-OPENING_TOKENS, TEXT_TOKENS, TEXTS_PER_BATCH, MOST_TEXTS = 6, 106, 64, 192
+OPENING_TOKENS, TEXT_TOKENS, TEXTS_PER_BATCH, MOST_TEXTS = 6, 106, 64, 128
 # Cooler text repeats its names and terms, as real text does. Those are the tokens that a repair puts at risk.
 TEXT_TEMPERATURE = 0.8
 
@@ -98,26 +100,30 @@ def _sampled_texts(job: CompletionsJob) -> list[Ask]:
     writes=["tradeoff", "strengths", "left_out", MODEL_INPUT],
 )
 def strengths(job: CompletionsJob, _tables: Tables) -> Tables:
-    settings = job.settings
     edits = {BASELINE: NO_EDIT} | {str(strength): job.repair(strength) for strength in STRENGTHS}
     parts = [side_by_side(job, _validation_trials(job), job.data.validation_questions, edits)]
     if kept := job.tokens.passages(job.data.kept_validation, TEXT_TOKENS):
         parts.append(text_observations(text_outcomes(job.scorer, kept, edits), "kept_perplexity"))
     tradeoff = compare(pd.concat(parts), job.seed)
-    limits = dict.fromkeys(("perplexity", "kept_perplexity"), settings.max_perplexity_rise)
-    limits |= dict.fromkeys(("clean_accuracy", "helped_accuracy"), settings.max_accuracy_fall)
-    limits["answer_loss"] = settings.max_answer_loss_rise
     return {
         "tradeoff": tradeoff,
-        "strengths": choose_strength(tradeoff, limits),
+        "strengths": choose_strength(tradeoff, budget_limits(job.settings)),
         "left_out": pd.DataFrame({"reason": job.data.left_out}, dtype=str),
         **job.model_input(),
     }
 
 
+def budget_limits(settings: FixSettings) -> dict[str, float]:
+    return {
+        **dict.fromkeys(("perplexity", "kept_perplexity"), settings.max_perplexity_rise),
+        **dict.fromkeys(_ACCURACIES, settings.max_accuracy_fall),
+        "answer_loss": settings.max_answer_loss_rise,
+    }
+
+
 def _validation_trials(job: CompletionsJob) -> list[Trial]:
     facts = job.data.validation
-    planned = [trial for trial in job.trials(facts) if trial.kind in ("clean", "distracted", "helped")]
+    planned = [trial for trial in job.trials(facts) if trial.kind != "reworded"]
     # A fall of one point shows only in many queries, and clean ones are cheap: ask them in every wording.
     return planned + [
         Trial("clean", replace(fact, templates=(template,)), "")

@@ -57,7 +57,7 @@ def repair_material(settings: FixSettings) -> RepairMaterial:
 def _facts(
     settings: FixSettings, cases: Sequence[Case]
 ) -> tuple[list[Fact], list[Fact], list[Fact], list[str]]:
-    packaged = built_in("benchmark") + built_in("practice")
+    packaged = built_in("benchmark") + built_in("practice") + built_in("derived")
     train = [fact for fact in packaged if fact.relation not in VALIDATION_RELATIONS] + _own_facts(settings)
     for_validation = [fact for fact in packaged if fact.relation in VALIDATION_RELATIONS]
     for_test = built_in("outside") if settings.test_facts is None else read_facts(settings.test_facts)

@@ -11,11 +11,11 @@ from unecho.pages.measures import (
 )
 from unecho.pages.page import Block, Chart, Page, Section, Table
 from unecho.runs.folder import Run
-from unecho.stats.comparison import BASELINE
+from unecho.stats.comparison import BASELINE, SHARING_EFFECT
 from unecho.studies.repair.budget import chosen_strength
 
 _GOALS = ("copies", "distracted_accuracy", "helped_accuracy", "reworded_accuracy")
-_SIDE_EFFECTS = ("clean_accuracy", "shared_accuracy", "probe_accuracy", "perplexity", "answer_loss")
+_SIDE_EFFECTS = ("clean_accuracy", SHARING_EFFECT, "probe_accuracy", "perplexity", "answer_loss")
 
 
 def fix_page(run: Run) -> Page:
@@ -67,8 +67,10 @@ def _comparison(run: Run) -> Section:
             * ("sweep" in run)
             + "The instruction asks the original model to "
             "ignore irrelevant text. Helpful context holds the needed fact among the distractors, in the "
-            "query's wording or in another. Where another subject shares the answer, copying is right by "
-            "luck. A repair leans against answers that it has just seen, so it loses there.",
+            "query's wording or in another.",
+            "The effect of a shared answer is a query's accuracy when another subject in the context has its "
+            "answer, less its accuracy when none does. Above zero, the model copies and is right by luck. "
+            "Below zero, it shuns answers that it has just seen. A repair aims at zero.",
             comparison_chart("comparison", "Unseen relations", run["costs"]),
             comparison_table("Values, and changes from the original", run["costs"]),
             Chart(
@@ -95,7 +97,11 @@ def _tradeoff(run: Run) -> Section:
             "Strength scales the learned change. On validation data, perplexity may rise by "
             f"{settings['max_perplexity_rise']:.1%}, accuracy may fall by "
             f"{100 * settings['max_accuracy_fall']:g} in 100, and answer loss may rise by "
-            f"{settings['max_answer_loss_rise']:g}. Within that, the strength that copies least is chosen.",
+            f"{settings['max_answer_loss_rise']:g}. "
+            + "The limit on accuracy holds with no context, with distractors and with helpful context, and "
+            "for what a shared answer may cost. "
+            * (SHARING_EFFECT in wide)
+            + "Within that, the strength that copies least is chosen.",
             Chart(
                 "tradeoff",
                 "Copying against perplexity, by strength",

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
@@ -15,9 +16,11 @@ from unecho.engine.tokens import Tokens
 from unecho.studies.repair.adjustment import Adjustment
 from unecho.studies.repair.completions.examples import Example, ExampleSampler
 from unecho.studies.repair.completions.loss import Targets
+from unecho.studies.repair.completions.rounding import training_arithmetic
 
-CONTEXTS_PER_STEP = 4
-LEARNING_RATE = 0.028
+CONTEXT_PAIRS = 2
+STEPS_PER_TEXT = 2
+LEARNING_RATE = 0.02
 
 
 @dataclass(frozen=True)
@@ -32,19 +35,20 @@ class TrainingSet:
     steps: int
     seed: int
 
-    def draw(self, step: int) -> tuple[list[Example], Ask]:
+    def draw(self, step: int) -> tuple[list[Example], list[Ask]]:
+        """Examples, and at every second step a text."""
         draw = stream(self.seed, "repair", step)
         examples = [
-            example
-            for _ in range(CONTEXTS_PER_STEP)
-            for example in self.sampler.facts(draw, self.tokens.chat)
+            example for _ in range(CONTEXT_PAIRS) for example in self.sampler.facts(draw, self.tokens.chat)
         ]
         examples += self.sampler.clean(draw) + self.sampler.clean(draw)
-        if step % 4 == 0:
+        if step % 4 == 1:
             examples += self.sampler.passage(draw)
         examples += draw.sample(self.own_examples, min(4, len(self.own_examples)))
-        turn, pool = divmod(step, len(self.texts))
-        return examples, self.texts[pool][turn % len(self.texts[pool])]
+        if step % STEPS_PER_TEXT:
+            return examples, []
+        turn, pool = divmod(step // STEPS_PER_TEXT, len(self.texts))
+        return examples, [self.texts[pool][turn % len(self.texts[pool])]]
 
     def rate(self, step: int) -> float:
         """A short warm-up, then a cosine down to zero."""
@@ -52,18 +56,13 @@ class TrainingSet:
 
 
 def train(scorer: Scorer, training_set: TrainingSet, adjustment: Adjustment) -> None:
-    parameters = adjustment.parameters
+    engine, parameters = scorer.engine, adjustment.parameters
+    arithmetic = training_arithmetic(engine, training_set.texts[0][0])
 
     def step_gradients(step: int) -> list[Tensor | None]:
-        targets = Targets.of(training_set.tokens, *training_set.draw(step))
-        return [
-            *gradients(
-                scorer.engine,
-                targets.asks,
-                parameters,
-                lambda batch: targets.loss(scorer.engine, adjustment, batch),
-            )
-        ]
+        with arithmetic():
+            targets = Targets.of(engine, training_set.tokens, *training_set.draw(step))
+            return [*gradients(engine, targets.asks, parameters, partial(targets.loss, engine, adjustment))]
 
     inputs = (
         training_set.texts,

@@ -1,0 +1,51 @@
+"""Train with rounded products where that leaves the model's predictions as they are."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from unecho.engine.cpu.rounding import rounded_products
+from unecho.engine.engine import Engine
+from unecho.engine.packing import Ask
+
+MOST_DIVERGENCE = 0.005
+"""KL a token: a quarter of what the default budget lets a repair cost."""
+
+
+def training_arithmetic(engine: Engine, text: Ask) -> Callable[[], AbstractContextManager[None]]:
+    """Rounded blocks if they pass a trial on `text`. Some models, such as Pythia, need all their bits."""
+    if not engine.in_main_memory or engine.customised or engine.model.dtype != torch.float32:
+        return nullcontext
+    exact = _predictions(engine, text)
+    try:
+        with _rounded_blocks(engine):
+            rounded = _predictions(engine, text)
+    except RuntimeError:  # some layers do not take mixed dtypes
+        return nullcontext
+    divergence = torch.nn.functional.kl_div(rounded, exact, reduction="batchmean", log_target=True)
+    return partial(_rounded_blocks, engine) if divergence <= MOST_DIVERGENCE else nullcontext
+
+
+@torch.no_grad()
+def _predictions(engine: Engine, text: Ask) -> Tensor:
+    (batch,) = engine.batches([text])
+    return engine.logits(batch, whole_vocabulary=True).log_softmax(-1)
+
+
+@contextmanager
+def _rounded_blocks(engine: Engine) -> Iterator[None]:
+    """The output layer stays exact: GPT-2's logits lie near -100, where bfloat16 has steps of 0.5."""
+    head, exact = engine.model.get_output_embeddings(), ExitStack()
+
+    def suspend(*_: object) -> None:
+        exact.enter_context(torch.autocast("cpu", enabled=False))
+
+    with (
+        rounded_products(),
+        head.register_forward_pre_hook(suspend),
+        head.register_forward_hook(lambda *_: exact.close(), always_call=True),
+    ):
+        yield
