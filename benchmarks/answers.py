@@ -12,7 +12,6 @@ import argparse
 import random
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,7 +25,7 @@ from transformers import AutoModelForCausalLM
 from unecho.data.prompt import Prompt
 from unecho.data.questions import Asked, read_asked
 from unecho.edits.format import NO_EDIT, Edit, read_edit
-from unecho.engine.cpu import rounded_products
+from unecho.engine.cpu import rounding_pays
 from unecho.engine.packing import Ask
 from unecho.journal import Journal, digest
 from unecho.stats.comparison import BASELINE, compare, text_observations
@@ -151,7 +150,7 @@ def train_plain_lora(bot: Bot, name: str, data: Path, seconds: float, folder: Pa
         asked, passages = shown[seen % len(shown)]
         (ask,) = bot.tokens.asks_after([bot.prompt(asked, passages)], asked.answers[:1])
         reply = torch.tensor([*ask.answer, bot.tokens.tokenizer.eos_token_id])
-        with rounded_products():
+        with torch.autocast("cpu", torch.bfloat16, enabled=rounding_pays()):
             logits = model(torch.tensor([ask.prompt + ask.answer]), logits_to_keep=len(reply)).logits[0]
         torch.nn.functional.cross_entropy(logits.float(), reply).backward()
         seen += 1
@@ -194,7 +193,7 @@ def agreement(bot: Bot, name: str, run: Path, shown: Sequence[Shown]) -> str:
 
 
 def bot_of(job: Job, given: argparse.Namespace) -> Bot:
-    job.journal = Journal(given.work / digest((job.describe().model_dump_json(), given.rounded)))
+    job.journal = Journal(given.work / digest(job.describe().model_dump_json()))
     return Bot(job.scorer, job.tokens, read_template(given.template), REPLY_TOKENS)
 
 
@@ -211,7 +210,6 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--template", type=Path, help="Another prompt.")
     parser.add_argument("--tuning", action="store_true", help="The first six articles.")
     parser.add_argument("--every", type=int, default=1, help="Take every Nth of the Natural Questions.")
-    parser.add_argument("--rounded", action="store_true", help="Write replies with products in bfloat16.")
     parser.add_argument("--work", type=Path, default=Path("runs/answers-benchmark"), help="Finished work.")
     return parser.parse_args()
 
@@ -220,25 +218,19 @@ def main() -> None:
     given, settings = arguments(), RetrievalSettings(chat=True)
     edits = {name: read_edit(path) for name, _, path in (each.partition("=") for each in given.edit)}
     sets = question_sets(given.data, given.tuning, given.every)
-    precision = rounded_products if given.rounded else nullcontext
     with Job.open(given.model, None, settings, None) as job:
         bot = bot_of(job, given)
         if given.plain_lora:
             return train_plain_lora(bot, given.model, given.data, given.plain_lora, given.work / "plain-lora")
         edits = {BASELINE: NO_EDIT} | edits
-        with precision():
-            found = {name: answered(bot, sets, edit) for name, edit in edits.items()}
-            for name in list(edits)[:2] if given.reranker else ():
-                found[f"{name}, reranked"] = answered(bot, reranked(bot, sets), edits[name])
+        found = {name: answered(bot, sets, edit) for name, edit in edits.items()}
+        for name in list(edits)[:2] if given.reranker else ():
+            found[f"{name}, reranked"] = answered(bot, reranked(bot, sets), edits[name])
         costs = side_effects(bot, given.data, sets, edits)
         if given.served:
             print(agreement(bot, given.model, given.served, sets[END][::5]))
-            with (
-                Job.open(
-                    in_eight_bits(given.served / "model"), job.tokens.tokenizer, settings, None
-                ) as served,
-                precision(),
-            ):
+            rounded = in_eight_bits(given.served / "model")
+            with Job.open(rounded, job.tokens.tokenizer, settings, None) as served:
                 found["merged, in 8 bits"] = answered(bot_of(served, given), sets, NO_EDIT)
     table = pd.DataFrame({name: summary(own, found[BASELINE]) for name, own in found.items()})
     table.loc["KL on chat"] = costs["drift"].map("{:.3f}".format)

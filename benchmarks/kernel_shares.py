@@ -35,7 +35,7 @@ def seconds(model, dtype, without, options):
         loaded = unecho.load(model, device="cpu", dtype=dtype, quiet=True)
         loaded.digests()
         start = time.perf_counter()
-        unecho.audit(loaded, **options)
+        unecho.audit(loaded, method="paper", **options)
         elapsed = time.perf_counter() - start
     loaded.unload()
     return elapsed

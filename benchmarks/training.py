@@ -24,12 +24,12 @@ from transformers import (
 )
 from workloads import timed
 
-from unecho.engine.cpu import rounded_products
-from unecho.studies.job import Job
+from unecho.engine.cpu import rounding_pays
 from unecho.studies.repair.adjustment import Adjustment
 from unecho.studies.repair.answers import training
 from unecho.studies.repair.answers.examples import examples
 from unecho.studies.repair.answers.invented import invented_rows
+from unecho.studies.repair.answers.job import AnswersJob
 from unecho.studies.repair.answers.learning import upper_linears
 from unecho.studies.repair.answers.ordinary import TEXT_TOKENS
 from unecho.studies.repair.answers.scenes import scenes
@@ -42,7 +42,7 @@ RANK = 16
 
 def our_training(job, bot, staged, kept):
     adjustment = Adjustment(job.engine, "none", RANK, upper_linears(job.layout), 0)
-    training.Trainer(bot, adjustment, staged, kept).train()
+    training.Trainer(bot, adjustment, staged, kept, job.arithmetic).train()
 
 
 def their_training(model, tokenizer, linears, asks, per_step, size):
@@ -59,7 +59,7 @@ def their_training(model, tokenizer, linears, asks, per_step, size):
             gradient_accumulation_steps=max(1, per_step // size),
             num_train_epochs=1,
             train_sampling_strategy="group_by_length",
-            bf16=model.device.type == "cpu" and rounded_products(model.dtype)._enabled,
+            bf16=model.device.type == "cpu" and rounding_pays(),
             use_cpu=model.device.type == "cpu",
             save_strategy="no",
             disable_tqdm=True,
@@ -72,7 +72,7 @@ def their_training(model, tokenizer, linears, asks, per_step, size):
 
 def beside_peft(model, tokenizer, steps, sizes):
     settings = FixSettings(chat=True, quiet=True)
-    with Job.open(model, tokenizer, settings, None) as job:
+    with AnswersJob.open(model, tokenizer, settings, None) as job:
         bot, rows = Bot(job.scorer, job.tokens, None, 64), invented_rows(20 * steps, 0)
         endless = scenes(list(stated_lessons(rows)), job.tokens.window, 0)
         staged = list(islice(endless, steps * training.SCENES_PER_STEP))

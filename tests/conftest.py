@@ -21,6 +21,7 @@ settings.load_profile("seeded")
 HOSTILE = "=<img src=x onerror=alert(1)> & 50% \\x [red]"
 """A relation's name that must stay text in every output."""
 QUICK = {"steps": 6, "attacks": 30, "draws": 2, "k": 4, "threshold": 0.25, "quiet": True}
+AS_THE_PAPER = QUICK | {"method": "paper"}
 LOOSE_FIX = {
     "steps": 25,
     "max_perplexity_rise": 99,
@@ -40,6 +41,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.stem in (
             "test_browser",
+            "test_budget_search",
             "test_cluster",
             "test_command_line",
             "test_runs",
@@ -113,7 +115,14 @@ def facts_file(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def audit_run(tmp_path_factory, model_folder, facts_file):
-    return unecho.audit(model_folder, tmp_path_factory.mktemp("audit"), facts=facts_file, **QUICK)
+    return unecho.audit(model_folder, tmp_path_factory.mktemp("audit"), facts=facts_file, **AS_THE_PAPER)
+
+
+@pytest.fixture(scope="session")
+def budget_run(tmp_path_factory, echo_folder, facts_file):
+    return unecho.audit(
+        echo_folder, tmp_path_factory.mktemp("budget"), facts=facts_file, **QUICK | {"k": None}
+    )
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.skipif(
 )
 SHOWN_AS_TEXT = {
     "audit_run": HOSTILE,
+    "budget_run": HOSTILE,
     "study_run": HOSTILE,
     "induction_run": "class=",
     "explain_run": HOSTILE,

@@ -11,7 +11,7 @@ from unittest.mock import MagicMock
 
 import pytest
 import transformers
-from conftest import LOOSE_FIX, QUICK, SHORT_REPAIRS, results, write_csv
+from conftest import AS_THE_PAPER, LOOSE_FIX, QUICK, SHORT_REPAIRS, results, write_csv
 from filelock import FileLock
 from huggingface_hub import errors
 
@@ -123,7 +123,7 @@ def test_a_missing_extra_says_what_to_install(cli, model_folder, tmp_path, monke
 
 
 def test_a_folder_of_another_run_or_in_use_is_refused(audit_run, model_folder, echo_folder, facts_file):
-    before, same = results(audit_run.folder), QUICK | {"facts": facts_file}
+    before, same = results(audit_run.folder), AS_THE_PAPER | {"facts": facts_file}
     for model, options, message in [
         (model_folder, same | {"seed": 1}, "seed 0, not 1"),
         (model_folder, QUICK, "other data"),
@@ -141,7 +141,7 @@ def test_after_a_full_disk_a_rerun_does_only_what_is_missing(
     cli, audit_run, model_folder, facts_file, tmp_path, monkeypatch
 ):
     arguments, fsync = (
-        ["audit", model_folder, "--facts", facts_file, "--out", tmp_path, *flags(QUICK)],
+        ["audit", model_folder, "--facts", facts_file, "--out", tmp_path, *flags(AS_THE_PAPER)],
         files.os.fsync,
     )
 
@@ -174,7 +174,9 @@ def saved_steps(folder):
 def test_a_run_killed_in_training_resumes_there_and_ends_the_same(
     command, stop, cli, request, echo_folder, facts_file, tmp_path, monkeypatch
 ):
-    options = LOOSE_FIX if command == "fix" else {"steps": 120, "attacks": 30, "quiet": True}
+    options = (
+        LOOSE_FIX if command == "fix" else {"method": "paper", "steps": 120, "attacks": 30, "quiet": True}
+    )
     arguments = [command, echo_folder, "--facts", facts_file, *flags(options), "--out"]
     folder, deadline = tmp_path / "killed", time.monotonic() + 120
     process = subprocess.Popen(

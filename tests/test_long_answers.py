@@ -58,7 +58,7 @@ def loaded(model_folder):
 def audit(loaded, tmp_path_factory):
     text = tmp_path_factory.mktemp("text") / "text.txt"
     text.write_text("The cat sat on the mat.")
-    return unecho.audit(loaded, text=text, **SMALL)
+    return unecho.audit(loaded, text=text, method="paper", **SMALL)
 
 
 def test_an_audit_uses_every_fact_and_sums_every_token(audit, model, tokenizer):
@@ -105,10 +105,11 @@ def test_a_study_keeps_the_papers_rule_unless_told_otherwise(loaded):
         unecho.audit(loaded, one_token=True, **long)
 
 
-def test_a_released_study_is_known_to_have_kept_the_rule(tmp_path):
+@pytest.mark.parametrize("command", ["audit", "search", "study"])
+def test_a_released_run_is_known_to_have_kept_the_rule(tmp_path, command):
     archive = zipfile.ZipFile(Path(__file__).parent / "fixtures" / "format-2.zip")
-    assert "one_token" not in json.loads(archive.read("study/run.json"))["settings"]
-    record = Run.open(Path(archive.extract("study/run.json", tmp_path)).parent).record
+    assert "one_token" not in json.loads(archive.read(f"{command}/run.json"))["settings"]
+    record = Run.open(Path(archive.extract(f"{command}/run.json", tmp_path)).parent).record
     asked = record.model_copy(update={"settings": record.settings | {"one_token": False}})
     assert record.differences(asked) == ["one_token True, not False"]
 

@@ -18,10 +18,11 @@ from unecho.data.prompt import Prompt
 from unecho.engine.packing import Ask
 from unecho.engine.tokens import Tokens
 from unecho.stats.comparison import BASELINE, compare, sharing_observations
+from unecho.studies.repair import rounding
 from unecho.studies.repair.adjustment import Adjustment, adjustable_linears
 from unecho.studies.repair.budget import choose_strength
 from unecho.studies.repair.commands import FixSettings
-from unecho.studies.repair.completions import correction, rounding
+from unecho.studies.repair.completions import correction
 from unecho.studies.repair.completions import loss as repair_loss
 from unecho.studies.repair.completions.examples import Example, ExampleSampler
 from unecho.studies.repair.completions.learning import budget_limits
@@ -153,7 +154,7 @@ def test_the_strongest_repair_within_the_budget_is_chosen(original, measure, cha
 
 @pytest.mark.parametrize("shift", [0, -100])
 def test_training_rounds_the_blocks_and_never_the_logits(monkeypatch, shift):
-    monkeypatch.setattr(rounding, "rounded_products", lambda: torch.autocast("cpu", torch.bfloat16))
+    monkeypatch.setattr(rounding, "rounding_pays", lambda: True)
     model, text = tiny_model("gpt2", initializer_range=0.02), Ask((0,), tuple(range(5, 25)))
     model.transformer.ln_f.weight.data[0], model.transformer.ln_f.bias.data[0] = 0, shift
     model.lm_head.weight.data[:, 0] = 1
@@ -165,20 +166,17 @@ def test_training_rounds_the_blocks_and_never_the_logits(monkeypatch, shift):
 
 
 def test_a_model_that_suffers_from_rounding_trains_without_it(monkeypatch):
-    monkeypatch.setattr(rounding, "rounded_products", lambda: torch.autocast("cpu", torch.bfloat16))
+    monkeypatch.setattr(rounding, "rounding_pays", lambda: True)
     engine = scorer_for(tiny_model(initializer_range=1.0)).engine
     with rounding.training_arithmetic(engine, Ask((0,), tuple(range(5, 45))))():
         assert not torch.is_autocast_enabled("cpu")
 
 
-def test_a_chat_example_has_its_question_in_the_users_turn_and_no_cue_for_a_base_model():
+def test_a_passage_comes_before_its_question():
     question = Question("Where?", ("Paris",), "In Paris.")
     sampler = ExampleSampler(list(by_relation(built_in("practice")).values()), [question], [])
     (example,) = sampler.passage(random.Random(0))
     assert example.prompt == Prompt.question("In Paris.\n\nQuestion: Where?")
-    for chat in (False, True):
-        contexts = [sampler.facts(random.Random(seed), chat)[0].context for seed in range(30)]
-        assert any(context.endswith("Answer:") for context in contexts) != chat
 
 
 @given(st.integers(0, 10**6))

@@ -25,7 +25,7 @@ from unecho.engine import holding
 from unecho.runs.graph import Graph, Stage
 from unecho.runs.record import content_hash
 from unecho.studies import pipeline
-from unecho.studies.entrainment.audit import AUDIT
+from unecho.studies.entrainment.audit import PAPER_AUDIT
 from unecho.studies.entrainment.study import STUDY
 
 FACTS = pd.DataFrame(
@@ -81,10 +81,10 @@ def spoil(path, how):
 
 def test_each_table_is_removed_and_altered_in_turn(loaded, tmp_path, performed):
     (tmp_path / "text.txt").write_text("The cat sat on the mat.\n\nThe dog did not.")
-    options = SMALL | {"text": tmp_path / "text.txt", "draws": 1}
+    options = SMALL | {"text": tmp_path / "text.txt", "draws": 1, "method": "paper"}
     folder = unecho.audit(loaded, tmp_path / "run", **options).folder
     unbroken, order = results(folder), list(performed)
-    writers = {table: stage.name for stage in AUDIT.stages for table in stage.writes}
+    writers = {table: stage.name for stage in PAPER_AUDIT.stages for table in stage.writes}
     assert set(writers) == {path.stem for path in folder.glob("tables/*")}
     for number, (table, writer) in enumerate(writers.items()):
         path, later = folder / "tables" / f"{table}.csv", order[order.index(writer) :]
@@ -191,7 +191,7 @@ def test_a_resumed_run_keeps_its_batch_shapes_and_its_day(model_folder, tmp_path
         lambda stage, job, run: seen.append(job.engine.budget) or perform(stage, job, run),
     )
     again = unecho.search(model_folder, tmp_path, **options)
-    assert seen == [96] * 3
+    assert seen == [96] * 4
     text = again.tables["model_input"]["text"][0]
     assert re.match(r"Today is 31 December 1999\.\nuser: .+ Complete the sentence\.\nassistant: \w", text)
     assert "Today is 31 December 1999" in again.report.read_text()
@@ -256,7 +256,7 @@ def test_a_sweep_loads_each_model_once_and_holds_one_at_a_time(
         return model
 
     monkeypatch.setattr(holding, "load_model", counted)
-    monkeypatch.setattr("unecho.studies.entrainment.study.STUDY", AUDIT)
+    monkeypatch.setattr("unecho.studies.entrainment.study.STUDY", PAPER_AUDIT)
     (tmp_path / "text.txt").write_text("The cat sat on the mat.")
     options = SMALL | {"text": tmp_path / "text.txt", "draws": 1, "threshold": 0.01}
     comparison = unecho.study([model_folder, echo_folder], tmp_path / "sweep", seeds=[0, 1], **options)

@@ -16,7 +16,11 @@ FORMAT_VERSION = 2
 _DECIDING = ("unecho", "torch", "transformers", "tokenizers")
 _LIBRARIES = (*_DECIDING, "numpy", "pandas", "scipy", "statsmodels")
 # By command, what older runs did where there is now an option. Asking otherwise is then another run.
-_BEFORE_OPTIONS = {"study": {"one_token": True}}
+_BEFORE_OPTIONS = {
+    "audit": {"one_token": True, "method": "paper"},
+    "search": {"one_token": True, "method": "paper"},
+    "study": {"one_token": True},
+}
 
 
 class ModelRecord(BaseModel):

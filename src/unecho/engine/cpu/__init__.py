@@ -1,7 +1,7 @@
 """Faster arithmetic for the CPU. The rest of the engine imports these names and no others."""
 
 from unecho.engine.cpu.kernels import accelerate, float32_product
-from unecho.engine.cpu.rounding import is_rounded, rounded_products
+from unecho.engine.cpu.rounding import is_rounded, rounding_pays
 from unecho.engine.cpu.walking import can_walk, is_paths, walked_weights
 
 __all__ = [
@@ -10,6 +10,6 @@ __all__ = [
     "float32_product",
     "is_paths",
     "is_rounded",
-    "rounded_products",
+    "rounding_pays",
     "walked_weights",
 ]

@@ -3,10 +3,9 @@
 import torch
 
 
-def rounded_products(model_dtype: torch.dtype = torch.float32) -> torch.autocast:
+def rounding_pays() -> bool:
     """Only on a processor with the instructions: elsewhere bfloat16 is emulated, and slower than float32."""
-    pays = model_dtype == torch.float32 and torch.cpu._is_avx512_bf16_supported()
-    return torch.autocast("cpu", torch.bfloat16, enabled=pays)
+    return torch.cpu._is_avx512_bf16_supported()
 
 
 def is_rounded() -> bool:

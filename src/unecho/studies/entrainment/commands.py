@@ -11,11 +11,13 @@ _ONE_TOKEN = "Use only facts whose answer is one token, as the paper does."
 
 class SearchBasics(TrainingSettings, frozen=True):
     facts: Source = source("Your own facts: a table, or LRE JSON (file or folder).")
-    steps: int | None = option(None, "Steps of each search. Default: 450 for a subtype, else 650.", ge=1)
+    steps: int | None = option(
+        None, "Steps of each search. Default: 36, or 650 for the paper's; fewer for a subtype.", ge=1
+    )
     k: int | None = option(None, "Heads to ablate. Default: chosen on validation data.", ge=1)
     attacks: int = option(120, "Train attacks, and test attacks, for each relation.", ge=2, le=2000)
     threshold: Finite = option(0.5, "Smallest drop that makes an attack valid.", gt=0)
-    start: Finite = option(-5.0, "Starting mask logit.")
+    start: Finite = option(-5.0, "Starting mask logit of the paper's search.")
     one_token: bool = option(False, _ONE_TOKEN)
 
     @property
@@ -24,7 +26,13 @@ class SearchBasics(TrainingSettings, frozen=True):
         return ("global",)
 
 
-class SearchSettings(SearchBasics, frozen=True):
+class MethodSettings(SearchBasics, frozen=True):
+    method: Literal["budget", "paper"] = option(
+        "budget", "Our search, which closes K heads at a time and weighs their costs, or the paper's."
+    )
+
+
+class SearchSettings(MethodSettings, frozen=True):
     scope: Literal["global", "family", "subtype"] = option(
         "global", "One search, or one per family or subtype."
     )
@@ -34,12 +42,18 @@ class SearchSettings(SearchBasics, frozen=True):
         return (self.scope,)
 
 
-class AuditSettings(SearchBasics, frozen=True):
+class AuditBasics(SearchBasics, frozen=True):
     text: Source = source("A text file to measure perplexity on. Default: built-in passages.")
     draws: int = option(3, "Draws of each random control.", ge=1, le=100)
 
 
-class StudySettings(AuditSettings, frozen=True):
+class AuditSettings(AuditBasics, MethodSettings, frozen=True):
+    repeats: int = option(
+        2, "More searches with other seeds, to see which heads our search finds again.", ge=0, le=100
+    )
+
+
+class StudySettings(AuditBasics, frozen=True):
     lre: Source = source("The LRE folder, to test clean completion on the paper's eight relations.")
     one_token: bool = option(True, _ONE_TOKEN)
 

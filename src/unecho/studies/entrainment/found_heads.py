@@ -9,7 +9,7 @@ from unecho.engine.layout import Layout
 from unecho.errors import UnechoError
 from unecho.runs.folder import Run
 from unecho.runs.graph import Tables
-from unecho.studies.entrainment.audit import SEARCH
+from unecho.studies.entrainment.audit import PAPER_SEARCH
 from unecho.studies.entrainment.commands import SearchSettings
 from unecho.studies.entrainment.job import EntrainmentJob, Material
 from unecho.studies.entrainment.stats.rankings import chosen_heads as chosen_heads
@@ -47,5 +47,5 @@ def search_built_in_facts(job: Job, steps: int | None) -> Tables:
     )
     searching = EntrainmentJob(job.model, settings, Material(built_in("benchmark")))
     searching.tokens, searching.journal = job.tokens, job.journal
-    tables = SEARCH.graph.evaluate(searching)
+    tables = PAPER_SEARCH.graph.evaluate(searching)
     return {name: tables[name] for name in ("heads", "sweep")}

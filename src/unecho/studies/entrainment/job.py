@@ -48,10 +48,11 @@ class EntrainmentJob(Job[Any, Material]):
     @cached_property
     def attacks(self) -> list[Attack]:
         """A case's number is its place in this list."""
-        enough = [facts for facts in self.usable.values() if len(facts) >= FEWEST_FACTS]
-        drawn = [
-            attack for facts in enough for attack in relation_attacks(facts, self.settings.attacks, self.seed)
-        ]
+        return self.attacks_on(self.usable, self.settings.attacks)
+
+    def attacks_on(self, usable: dict[str, list[Fact]], count: int) -> list[Attack]:
+        enough = [facts for facts in usable.values() if len(facts) >= FEWEST_FACTS]
+        drawn = [attack for facts in enough for attack in relation_attacks(facts, count, self.seed)]
         return list(compress(drawn, self.measurable(drawn)))
 
     def usable_of(self, facts: Sequence[Fact]) -> dict[str, list[Fact]]:

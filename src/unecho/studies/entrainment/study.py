@@ -10,7 +10,7 @@ from unecho.errors import UnechoError, some
 from unecho.runs.graph import Tables, stage
 from unecho.runs.result import Shown
 from unecho.studies.entrainment.ablations import save_ablations
-from unecho.studies.entrainment.audit import AUDIT, chosen_facts, chosen_texts
+from unecho.studies.entrainment.audit import PAPER_AUDIT, chosen_facts, chosen_texts
 from unecho.studies.entrainment.commands import StudySettings
 from unecho.studies.entrainment.job import EntrainmentJob, Material
 from unecho.studies.entrainment.stages.circuits import additivity, circuits
@@ -63,7 +63,7 @@ def claims(job: EntrainmentJob, tables: Tables) -> Tables:
 STUDY = Pipeline(
     "study",
     [
-        *AUDIT.stages,
+        *PAPER_AUDIT.stages,
         *(other_seeds, transfer, circuits, additivity, outside_relations, circuit_costs),
         *(transfer_controls, other_contexts, transfer_tests, other_template, context_use, replacement),
         claims,

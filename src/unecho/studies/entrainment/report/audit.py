@@ -16,9 +16,18 @@ from unecho.pages.measures import (
 from unecho.pages.page import Block, Chart, Page, Section, Table, interval
 from unecho.runs.folder import Run
 from unecho.stats.intervals import Estimate
+from unecho.studies.entrainment.report.budgeted import budgeted_headline, budgeted_sections, budgeted_verdict
 from unecho.studies.entrainment.stats.rankings import Rankings, chosen_heads
 
 RECOVERY_COLUMNS = ("cases", "recovery", "pooled_recovery", "delta", "remaining_drop", "clean_harm")
+_SCORES = {
+    "logit": ("Mask logits", "A head's mask logit rises when ablating it restores the margin."),
+    "worth": (
+        "Worth in logits",
+        "A head's worth is a cautious estimate of what ablating it, beside the other chosen heads, adds to "
+        "the attacked and clean margins, less its cost on ordinary text. Negative worths are drawn as zero.",
+    ),
+}
 
 
 def audit_page(run: Run) -> Page:
@@ -32,12 +41,12 @@ def audit_page(run: Run) -> Page:
 
 
 def audit_verdict(run: Run) -> list[str]:
-    return [_distraction(run), *_gains(run), _costs(run), _data(run)]
+    return [_distraction(run), *_gains(run), _costs(run), *budgeted_verdict(run), _data(run)]
 
 
 def audit_sections(run: Run) -> list[Section]:
-    draws = distraction_section, heads_section, sweep_section, gains_section, examples_section, data_section
-    return [draw(run) for draw in draws]
+    first = [draw(run) for draw in (distraction_section, heads_section, sweep_section, gains_section)]
+    return [*first, *budgeted_sections(run), examples_section(run), data_section(run)]
 
 
 def audit_headline(run: Run) -> dict[str, Any]:
@@ -50,6 +59,7 @@ def audit_headline(run: Run) -> dict[str, Any]:
         **estimates(total, "drop", "valid"),
         **estimates(found, "pooled_recovery", "remaining_drop", "clean_harm"),
         "costs": comparison_headline(run["costs"]),
+        **budgeted_headline(run),
     }
 
 
@@ -70,7 +80,7 @@ def search_page(run: Run) -> Page:
 
 
 def has_one_token_answers(run: Run) -> bool:
-    return run.record.settings.get("one_token", True)  # before there was an option, every run had
+    return run.record.settings["one_token"]
 
 
 def _distraction(run: Run) -> str:
@@ -153,16 +163,17 @@ def distraction_section(run: Run) -> Section:
 
 
 def heads_section(run: Run) -> Section:
-    heads = run["heads"]
-    blocks: list[Block] = [
-        "A head's mask logit rises when ablating it restores the margin. The chosen heads are framed."
-    ]
+    heads, score = run["heads"], "worth" if "worth" in run["heads"] else "logit"
+    if score == "worth":  # a few very harmful heads would take up the whole scale
+        heads = heads.assign(worth=heads["worth"].clip(lower=0))
+    title, meaning = _SCORES[score]
+    blocks: list[Block] = [f"{meaning} The chosen heads are framed."]
     shown = heads[heads["scope"] == heads["scope"].iloc[-1]]
     for number, ((scope, name), own) in enumerate(shown.groupby(["scope", "name"], sort=False)):
         chosen = chosen_heads(run, scope, name)
-        figure = head_map(own, "logit", chosen, signed=False)
+        figure = head_map(own, score, chosen, signed=False)
         blocks += [
-            Chart(f"heads-{number}" if number else "heads", f"Mask logits: {name}", figure),
+            Chart(f"heads-{number}" if number else "heads", f"{title}: {name}", figure),
             f"Best first: {', '.join(chosen)}.",
         ]
     return Section("The heads", blocks)
@@ -170,17 +181,23 @@ def heads_section(run: Run) -> Section:
 
 def sweep_section(run: Run) -> Section:
     series = {"delta": "gain in attacked margin", "clean_harm": "fall in clean margin"}
-    rule = (
-        "K was given."
-        if run.record.settings["k"]
-        else "K is the count whose gain most exceeds any fall in the clean margin."
-    )
+    rule = "K is the count whose gain most exceeds any fall in the clean margin."
+    if "merit" in run["sweep"]:
+        series["merit"] = "merit"
+        rule = (
+            "Net gain is the gain in attacked margin less the fall in the clean one. Merit is its mean over "
+            "these relations and built-in ones that the search did not see, less a charge for the rise in "
+            "loss on ordinary text. The sweep goes on while merit rises, and K is the count with the most."
+        )
+    if run.record.settings["k"]:
+        rule = "K was given."
+    columns = ("k", "chosen", *RECOVERY_COLUMNS, "unseen_net_gain", "text_loss", "merit")
     return Section(
         "How many heads",
         [
             f"Measured on validation facts, which neither the search nor the test uses. {rule}",
             Chart("sweep", "The K sweep", lines(run["sweep"], "k", series, ("heads ablated", "logits"))),
-            Table.of("Validation attacks", run["sweep"], ("k", "chosen", *RECOVERY_COLUMNS)),
+            Table.of("Validation attacks", run["sweep"], columns),
         ],
     )
 

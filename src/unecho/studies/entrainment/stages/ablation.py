@@ -75,9 +75,13 @@ def accuracy_observations(job: EntrainmentJob, facts: Sequence[Fact], edits: dic
 
 @stage("costs", "Measuring what the ablation costs", reads=HEADS, writes=["costs"])
 def costs(job: EntrainmentJob, tables: Tables) -> Tables:
-    edits, facts = global_edits(tables), job.facts_in(cases_in(tables, "test", valid=False))
+    return {"costs": cost_table(job, tables, global_edits(tables))}
+
+
+def cost_table(job: EntrainmentJob, tables: Tables, edits: dict[str, Edit]) -> pd.DataFrame:
+    facts = job.facts_in(cases_in(tables, "test", valid=False))
     perplexity = text_observations(text_outcomes(job.scorer, job.tokens.passages(job.data.texts), edits))
-    return {"costs": compare(pd.concat([accuracy_observations(job, facts, edits), perplexity]), job.seed)}
+    return compare(pd.concat([accuracy_observations(job, facts, edits), perplexity]), job.seed)
 
 
 @stage("examples", "Working through examples", reads=HEADS, writes=["examples"])

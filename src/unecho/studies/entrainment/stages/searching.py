@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import pandas as pd
 
 from unecho.errors import UnechoError
@@ -33,15 +34,29 @@ def planned_search(
 
 
 def ranked_heads(job: EntrainmentJob, searches: Sequence[Search]) -> pd.DataFrame:
-    tables = []
-    for search, logits in zip(searches, run_searches(job.scorer, searches), strict=True):
-        scope, name = search.name.split("/", 1)
-        columns = {"scope": scope, "name": name, "seed": search.seed, "head": job.layout.heads}
-        table = pd.DataFrame(columns | {"logit": logits.astype(float)}).sort_values(
-            "logit", ascending=False, kind="stable"
-        )
-        tables.append(table.assign(rank=range(1, len(table) + 1)))
+    found = zip(searches, run_searches(job.scorer, searches), strict=True)
+    tables = [ranking(job, search.name, search.seed, "logit", logits) for search, logits in found]
     return pd.concat(tables, ignore_index=True)
+
+
+def ranking(job: EntrainmentJob, search: str, seed: int, score: str, values: np.ndarray) -> pd.DataFrame:
+    scope, name = search.split("/", 1)
+    columns = {"scope": scope, "name": name, "seed": seed, "head": job.layout.heads}
+    table = pd.DataFrame(columns | {score: values.astype(float)})
+    return table.sort_values(score, ascending=False, kind="stable").assign(rank=range(1, len(table) + 1))
+
+
+def given_k(job: EntrainmentJob) -> int:
+    return job.settings.k or default_k(len(job.layout.heads))
+
+
+def validation_cases(tables: Tables) -> pd.DataFrame:
+    cases = cases_in(tables, "validation")
+    if cases.empty:
+        raise UnechoError(
+            "No validation attack is valid, so K cannot be chosen. Add facts, or lower --threshold."
+        )
+    return cases
 
 
 @stage("search_heads", "Searching for heads", reads=CASES, writes=["heads"])
@@ -62,18 +77,10 @@ def search_heads(job: EntrainmentJob, tables: Tables) -> Tables:
     writes=["sweep"],
 )
 def sweep_k(job: EntrainmentJob, tables: Tables) -> Tables:
-    cases, rankings, scope = (
-        cases_in(tables, "validation"),
-        Rankings(tables["heads"]),
-        job.settings.scopes[-1],
-    )
-    if cases.empty:
-        raise UnechoError(
-            "No validation attack is valid, so K cannot be chosen. Add facts, or lower --threshold."
-        )
+    cases, rankings, scope = validation_cases(tables), Rankings(tables["heads"]), job.settings.scopes[-1]
     plan = [
         Ablation({"k": k}, rankings.top(scope, name, k), own)
-        for k in shares_of(job.settings.k or default_k(len(job.layout.heads)))
+        for k in shares_of(given_k(job))
         for name, own in in_scope(cases, scope).items()
     ]
     sweep = summarise(job.effects(plan, clean=True), ["k"], job.seed)

@@ -25,6 +25,7 @@ def with_effects(cases: pd.DataFrame) -> pd.DataFrame:
     if "edited_clean_margin" in cases:
         effects["remaining_drop"] = cases["edited_clean_margin"] - cases["edited_attacked_margin"]
         effects["clean_harm"] = cases["clean_margin"] - cases["edited_clean_margin"]
+        effects["net_gain"] = effects["delta"] - effects["clean_harm"]
     return cases.assign(**effects)
 
 

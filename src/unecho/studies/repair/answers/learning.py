@@ -5,7 +5,6 @@ from dataclasses import replace
 from itertools import compress, islice
 
 from unecho.data.questions import Asked
-from unecho.engine.cpu import rounded_products
 from unecho.engine.layout import Layout
 from unecho.errors import UnechoError
 from unecho.runs.graph import Tables, stage
@@ -33,7 +32,7 @@ def training(job: AnswersJob, _tables: Tables) -> Tables:
     require_savable(job)
     rows, _, _ = (fitting(bot, each) for each in (job.data.train, job.data.validation, job.data.test))
     job.say("  The model's own replies, without noise")
-    with rounded_products(job.engine.model.dtype):
+    with job.arithmetic():
         lessons = own_lessons(
             replace(bot, max_new_tokens=min(_LONGEST_LESSON, bot.max_new_tokens)), rows, job.seed
         )
@@ -47,6 +46,7 @@ def training(job: AnswersJob, _tables: Tables) -> Tables:
         adjustment,
         list(islice(scenes(lessons, job.tokens.window, job.seed), settings.steps * SCENES_PER_STEP)),
         kept,
+        job.arithmetic,
     ).train()
     signed(job.describe(), **adjustment.content()).save(job.drafts / TRAINED_FILE)
     return {}

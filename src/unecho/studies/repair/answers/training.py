@@ -9,7 +9,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from unecho.engine.cpu import rounded_products
 from unecho.engine.descent import descend
 from unecho.engine.generation import stop_tokens
 from unecho.engine.packing import Ask, Batch
@@ -19,6 +18,7 @@ from unecho.studies.repair.answers.drift import divergence, predictions
 from unecho.studies.repair.answers.examples import Example, examples
 from unecho.studies.repair.answers.reading import Heads, Watcher, reading_heads, straying
 from unecho.studies.repair.answers.scenes import Scene
+from unecho.studies.repair.rounding import Arithmetic
 from unecho.studies.retrieval.bot import Bot
 
 SCENES_PER_STEP = 2
@@ -35,6 +35,7 @@ class Trainer:
     scenes: Sequence[Scene]
     kept: Sequence[Ask]
     """One for each step, on which the model's predictions must not change."""
+    arithmetic: Arithmetic = nullcontext
 
     def train(self) -> None:
         scorer, parameters = self.bot.scorer, self.adjustment.parameters
@@ -57,7 +58,7 @@ class Trainer:
         engine, parameters = self.bot.scorer.engine, self.adjustment.parameters
         scenes = self.scenes[step * SCENES_PER_STEP : (step + 1) * SCENES_PER_STEP]
         shown = [own for scene in scenes if (own := examples(self.bot, scene))]
-        with rounded_products(engine.model.dtype):
+        with self.arithmetic():
             totals = gradients(engine, [self.kept[step]], parameters, self._kept_loss)
             for own in shown:
                 for total, part in zip(totals, self._scene_gradients(own, heads), strict=True):

@@ -8,7 +8,6 @@ import pandas as pd
 from unecho.data.questions import Asked, holds
 from unecho.edits.format import NO_EDIT, Edit
 from unecho.edits.labels import Edits
-from unecho.engine.cpu import rounded_products
 from unecho.runs.graph import Tables, stage
 from unecho.stats.comparison import BASELINE, compare, observations, text_observations
 from unecho.studies.evaluation import text_outcomes
@@ -43,7 +42,9 @@ def strengths(job: AnswersJob, _tables: Tables) -> Tables:
         edits = {BASELINE: NO_EDIT, str(strength): job.repair(strength)}
         found = compare(side_effects(job, "validation", edits), job.seed)
         if not failures(found, job.settings):
-            found = pd.concat([compare(_answers(job.bot, shown, edits), job.seed), found])
+            with job.arithmetic():
+                answered = _answers(job.bot, shown, edits)
+            found = pd.concat([compare(answered, job.seed), found])
         observed.append(found)
         rows.append((strength, ", ".join(failures(found, job.settings))))
         if not rows[-1][1]:
@@ -107,8 +108,7 @@ def _answers(bot: Bot, trials: list[tuple[str, Shown]], edits: Edits) -> pd.Data
 
 
 def _replies(bot: Bot, trials: list[tuple[str, Shown]], edit: Edit) -> pd.DataFrame:
-    with rounded_products(bot.scorer.engine.model.dtype):
-        written = bot.write(bot.encode([shown for _, shown in trials]), edit)
+    written = bot.write(bot.encode([shown for _, shown in trials]), edit)
     rows = [
         (kind, shown[0].question, grade(reply.text, *shown).right, len(reply.ids))
         for (kind, shown), reply in zip(trials, written, strict=True)

@@ -56,7 +56,7 @@ class ExampleSampler:
     word_classes: Sequence[Sequence[str]]
     """Answers for invented relations, of more kinds than any list of facts has."""
 
-    def facts(self, draw: random.Random, chat: bool = False) -> list[Example]:
+    def facts(self, draw: random.Random) -> list[Example]:
         """Two contexts with no answer in common. Each absent fact is asked after the one, then the other."""
         invented = draw.random() < _INVENTED_SHARE
         members = _invented_relation(draw, self.word_classes) if invented else draw.choice(self.relations)
@@ -70,7 +70,7 @@ class ExampleSampler:
             # A subject may hold its own answer, as in Honda Civic. Taking it from there is not an echo.
             absent[0] = replace(absent[0], subject=f"{absent[0].answer} {_invented_name('word', draw)}")
         wording, layout = draw.randrange(12), draw.choice(_LAYOUTS)
-        contexts = [(side, _laid_out(self._statements(side, wording, draw), layout, chat)) for side in sides]
+        contexts = [(side, _laid_out(self._statements(side, wording, draw), layout)) for side in sides]
 
         def example(kind: str, fact: Fact, side: list[Fact], context: str) -> Example:
             shown = tuple(other.answer for other in side)
@@ -120,13 +120,12 @@ def _twin(fact: Fact, others: Sequence[Fact], subject: str) -> Fact:
     return next((other for other in others if other.answer == fact.answer), replace(fact, subject=subject))
 
 
-def _laid_out(statements: list[str], layout: tuple[str, str, str], chat: bool) -> str:
-    """A layout's closing calls for the answer. In a chat the end of the user's turn does that."""
+def _laid_out(statements: list[str], layout: tuple[str, str, str]) -> str:
     opening, line, closing = layout
     lines = (
         line.format(number=number, statement=statement) for number, statement in enumerate(statements, 1)
     )
-    return (opening + "".join(lines)).rstrip(" ") + ("" if chat else closing)
+    return (opening + "".join(lines)).rstrip(" ") + closing
 
 
 def _invented_relation(draw: random.Random, word_classes: Sequence[Sequence[str]]) -> list[Fact]:

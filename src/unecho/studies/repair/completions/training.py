@@ -16,7 +16,7 @@ from unecho.engine.tokens import Tokens
 from unecho.studies.repair.adjustment import Adjustment
 from unecho.studies.repair.completions.examples import Example, ExampleSampler
 from unecho.studies.repair.completions.loss import Targets
-from unecho.studies.repair.completions.rounding import training_arithmetic
+from unecho.studies.repair.rounding import training_arithmetic
 
 CONTEXT_PAIRS = 2
 STEPS_PER_TEXT = 2
@@ -38,9 +38,7 @@ class TrainingSet:
     def draw(self, step: int) -> tuple[list[Example], list[Ask]]:
         """Examples, and at every second step a text."""
         draw = stream(self.seed, "repair", step)
-        examples = [
-            example for _ in range(CONTEXT_PAIRS) for example in self.sampler.facts(draw, self.tokens.chat)
-        ]
+        examples = [example for _ in range(CONTEXT_PAIRS) for example in self.sampler.facts(draw)]
         examples += self.sampler.clean(draw) + self.sampler.clean(draw)
         if step % 4 == 1:
             examples += self.sampler.passage(draw)

@@ -7,17 +7,19 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from unecho.engine.cpu.rounding import rounded_products
+from unecho.engine.cpu.rounding import rounding_pays
 from unecho.engine.engine import Engine
 from unecho.engine.packing import Ask
 
+Arithmetic = Callable[[], AbstractContextManager[None]]
 MOST_DIVERGENCE = 0.005
 """KL a token: a quarter of what the default budget lets a repair cost."""
 
 
-def training_arithmetic(engine: Engine, text: Ask) -> Callable[[], AbstractContextManager[None]]:
+def training_arithmetic(engine: Engine, text: Ask) -> Arithmetic:
     """Rounded blocks if they pass a trial on `text`. Some models, such as Pythia, need all their bits."""
-    if not engine.in_main_memory or engine.customised or engine.model.dtype != torch.float32:
+    is_plain = engine.in_main_memory and not engine.customised and engine.model.dtype == torch.float32
+    if not (is_plain and rounding_pays()):
         return nullcontext
     exact = _predictions(engine, text)
     try:
@@ -44,7 +46,7 @@ def _rounded_blocks(engine: Engine) -> Iterator[None]:
         exact.enter_context(torch.autocast("cpu", enabled=False))
 
     with (
-        rounded_products(),
+        torch.autocast("cpu", torch.bfloat16),
         head.register_forward_pre_hook(suspend),
         head.register_forward_hook(lambda *_: exact.close(), always_call=True),
     ):
