@@ -25,8 +25,9 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 # Tiny models cannot keep two threads busy, so tests run in two processes of one thread.
+# Many tests start Python again, which without cached bytecode would compile torch each time.
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup
 
 bench: .venv/installed .venv-bench/installed
 	.venv-bench/bin/python benchmarks/speed.py $(OPTIONS)

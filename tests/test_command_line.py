@@ -114,19 +114,18 @@ def test_prompt_text_stays_text_in_the_terminal(cli, model_folder, tmp_path, mon
     assert r"\x1b[31m[/bold]" in cli("report", "\x1b[31m[/bold]")[2]
 
 
-def test_a_missing_extra_says_what_to_install(cli, model_folder, tmp_path, monkeypatch):
+def test_peft_is_needed_to_load_an_adapter_and_not_to_write_one(cli, model_folder, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
-    assert (
-        "pip install '.[peft]'"
-        in cli("export", model_folder, "--edit", "L0H0", "--adapter", "--out", tmp_path / "a")[2]
-    )
+    assert cli("export", model_folder, "--edit", "L0H0", "--adapter", "--out", tmp_path / "a")[0] == 0
+    assert "pip install '.[peft]'" in cli("explain", tmp_path / "a", "--context", "A.", "--query", "It is")[2]
 
 
 def test_a_folder_of_another_run_or_in_use_is_refused(audit_run, model_folder, echo_folder, facts_file):
     before, same = results(audit_run.folder), AS_THE_PAPER | {"facts": facts_file}
     for model, options, message in [
         (model_folder, same | {"seed": 1}, "seed 0, not 1"),
-        (model_folder, QUICK, "other data"),
+        (model_folder, AS_THE_PAPER, "other data"),
+        (model_folder, same | {"method": "budget"}, "method paper, not budget"),
         (echo_folder, same, "the weights and configuration of another tiny"),
     ]:
         with pytest.raises(unecho.UnechoError, match=message):

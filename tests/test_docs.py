@@ -26,7 +26,10 @@ def shrink(tmp_path, monkeypatch, echo_folder, facts_file):
     monkeypatch.chdir(tmp_path)
     for name, content in blocks(ROOT / "docs" / "data.md", "(?:csv|json)"):
         Path(name).write_text(content)
-    parse, small = Settings.parse.__func__, QUICK | LOOSE_FIX | {"count": 4, "facts": facts_file}
+    parse, small = (
+        Settings.parse.__func__,
+        QUICK | LOOSE_FIX | {"count": 4, "repeats": 0, "facts": facts_file},
+    )
     quickly = classmethod(
         lambda cls, options, model=None: parse(
             cls, options | {k: v for k, v in small.items() if k in cls.model_fields}, model

@@ -152,9 +152,16 @@ def test_the_strongest_repair_within_the_budget_is_chosen(original, measure, cha
     assert choice(original, **{measure: changes}) == (chosen, "" if chosen == [1] else measure)
 
 
+@pytest.fixture
+def with_bfloat16(monkeypatch):
+    """Torch's own products emulate it on any processor, where oneDNN's refuse."""
+    if not rounding.rounding_pays():
+        monkeypatch.setattr("unecho.engine.cpu.kernels.onednn_pays", lambda _dtype: False)
+        monkeypatch.setattr(rounding, "rounding_pays", lambda: True)
+
+
 @pytest.mark.parametrize("shift", [0, -100])
-def test_training_rounds_the_blocks_and_never_the_logits(monkeypatch, shift):
-    monkeypatch.setattr(rounding, "rounding_pays", lambda: True)
+def test_training_rounds_the_blocks_and_never_the_logits(with_bfloat16, shift):
     model, text = tiny_model("gpt2", initializer_range=0.02), Ask((0,), tuple(range(5, 25)))
     model.transformer.ln_f.weight.data[0], model.transformer.ln_f.bias.data[0] = 0, shift
     model.lm_head.weight.data[:, 0] = 1
@@ -165,8 +172,7 @@ def test_training_rounds_the_blocks_and_never_the_logits(monkeypatch, shift):
         assert 0 < (engine.logits(batch, whole_vocabulary=True) - exact).abs().max() < 0.02
 
 
-def test_a_model_that_suffers_from_rounding_trains_without_it(monkeypatch):
-    monkeypatch.setattr(rounding, "rounding_pays", lambda: True)
+def test_a_model_that_suffers_from_rounding_trains_without_it(with_bfloat16):
     engine = scorer_for(tiny_model(initializer_range=1.0)).engine
     with rounding.training_arithmetic(engine, Ask((0,), tuple(range(5, 45))))():
         assert not torch.is_autocast_enabled("cpu")

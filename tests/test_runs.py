@@ -159,7 +159,7 @@ def test_results_of_another_release_are_kept_but_never_added_to(loaded, folder, 
         unecho.UnechoError, match=f"lost or changed tables/sweep.csv, made with {library} 0.0.1"
     ):
         unecho.search(loaded, folder, **SMALL)
-    change_record(folder, lambda record: record["stages"].pop("sweep_k"))
+    change_record(folder, lambda record: record["stages"].pop("extended_sweep"))
     with pytest.raises(unecho.UnechoError, match=f"an unfinished run, made with {library} 0.0.1"):
         unecho.search(loaded, folder, **SMALL)
 

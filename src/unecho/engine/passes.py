@@ -97,9 +97,9 @@ def _by_ask(reads: list[list[Reads]], owners: np.ndarray, count: int) -> Arrays:
         for name in reads[0][0]
     }
     found = blank(len(reads), count)
-    np.add.at(found["value"], (slice(None), owners), on_host["value"])
+    np.add.at(found["value"].T, owners, on_host["value"].T)
     if "rank" in on_host:
-        np.maximum.at(found["rank"], (slice(None), owners), on_host["rank"])
+        np.maximum.at(found["rank"].T, owners, on_host["rank"].T)
         found["top"] = on_host["top"][:, np.unique(owners, return_index=True)[1]]
     return found
 

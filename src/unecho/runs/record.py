@@ -16,7 +16,7 @@ FORMAT_VERSION = 2
 _DECIDING = ("unecho", "torch", "transformers", "tokenizers")
 _LIBRARIES = (*_DECIDING, "numpy", "pandas", "scipy", "statsmodels")
 # By command, what older runs did where there is now an option. Asking otherwise is then another run.
-_BEFORE_OPTIONS = {
+_BEFORE_OPTIONS: dict[str, dict[str, object]] = {
     "audit": {"one_token": True, "method": "paper"},
     "search": {"one_token": True, "method": "paper"},
     "study": {"one_token": True},
