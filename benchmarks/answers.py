@@ -117,7 +117,8 @@ def summary(found: dict[str, pd.DataFrame], original: dict[str, pd.DataFrame]) -
         )
     for name in (END, START):
         cells[f"Lost: {name.lower()}"] = share(clean & ~found[name]["right"], clean, clean.index)
-    return cells | {"Tokens of a reply": f"{pd.concat(found.values())['tokens'].mean():.1f}"}
+    now, before = (pd.concat([each[name] for name in found])["tokens"].mean() for each in (found, original))
+    return cells | {"Tokens of a reply": f"{now:.1f}; {now / before - 1:+.0%}"}
 
 
 def side_effects(bot: Bot, data: Path, sets: Sets, edits: dict[str, Edit]) -> pd.DataFrame:
@@ -230,8 +231,9 @@ def main() -> None:
         if given.served:
             print(agreement(bot, given.model, given.served, sets[END][::5]))
             rounded = in_eight_bits(given.served / "model")
+            paired = {name: sets[name] for name in (CLEAN, END, START)}
             with Job.open(rounded, job.tokens.tokenizer, settings, None) as served:
-                found["merged, in 8 bits"] = answered(bot_of(served, given), sets, NO_EDIT)
+                found["merged, in 8 bits"] = answered(bot_of(served, given), paired, NO_EDIT)
     table = pd.DataFrame({name: summary(own, found[BASELINE]) for name, own in found.items()})
     table.loc["KL on chat"] = costs["drift"].map("{:.3f}".format)
     table.loc["Perplexity"] = costs["perplexity"].map("{:+.1%}".format)

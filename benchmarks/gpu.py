@@ -74,24 +74,29 @@ def random_model(shape):
         return AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
 
 
-def with_peak(work):
+def within(gigabytes, work):
+    """As on a smaller card: batches are sized to the free memory, so the rest of this one's is taken up."""
     if DEVICE == "cpu":
         return f"{timed(work)[0]:.0f} s"
     torch.cuda.empty_cache()
+    spare = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - int(gigabytes * 1e9)
+    ballast = torch.empty(max(0, spare), dtype=torch.uint8, device=DEVICE)
     torch.cuda.reset_peak_memory_stats()
-    return f"{timed(work)[0]:.0f} s, peak {torch.cuda.max_memory_allocated() / 1e9:.1f} GB"
+    seconds, _ = timed(work)
+    peak = torch.cuda.max_memory_allocated() - len(ballast)
+    return f"{seconds:.0f} s within {gigabytes} GB, peak {peak / 1e9:.1f} GB"
 
 
 def audit(model, tokenizer, toy):
     work = partial(unecho.audit, model, tokenizer=tokenizer, quiet=True, steps=3 if toy else None)
-    print(f"audit: {with_peak(work)}")
+    print(f"audit: {within(24, work)}")
 
 
 def repair(model, tokenizer, toy):
     """A twentieth of the usual steps. Random weights meet no budget, so no checkpoint is written."""
     sizes = {"steps": 2, "held_out": 2, "max_new_tokens": 4} if toy else {"steps": 15, "held_out": 16}
     work = partial(unecho.fix, model, tokenizer=tokenizer, quiet=True, **sizes)
-    print(f"fix, {sizes['steps']} steps: {with_peak(work)}")
+    print(f"fix, {sizes['steps']} steps: {within(40, work)}")
 
 
 def searches(model, tokenizer, toy):
@@ -137,6 +142,7 @@ def main():
         print(f"{shape}, {model.dtype}, {torch.cuda.get_device_name() if DEVICE == 'cuda' else DEVICE}")
         for part in given.parts:
             parts[part](model, tokenizer, shape == "toy")
+            torch.cuda.empty_cache()
         del model
 
 

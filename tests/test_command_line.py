@@ -11,7 +11,7 @@ from unittest.mock import MagicMock
 
 import pytest
 import transformers
-from conftest import AS_THE_PAPER, LOOSE_FIX, QUICK, SHORT_REPAIRS, results, write_csv
+from conftest import AS_THE_PAPER, LOOSE_FIX, SHORT_REPAIRS, results, write_csv
 from filelock import FileLock
 from huggingface_hub import errors
 
