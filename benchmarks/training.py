@@ -42,7 +42,7 @@ RANK = 16
 
 def our_training(job, bot, staged, kept):
     adjustment = Adjustment(job.engine, "none", RANK, upper_linears(job.layout), 0)
-    training.Trainer(bot, adjustment, staged, kept, job.arithmetic).train()
+    training.Trainer(bot, adjustment, staged, [[each] for each in kept], job.arithmetic).train()
 
 
 def their_training(model, tokenizer, linears, asks, per_step, size):

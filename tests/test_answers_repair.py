@@ -196,6 +196,22 @@ def test_drift_is_the_kl_of_plain_transformers(tokenizer):
     assert found["size"].tolist() == [2, 1, 2, 1]
 
 
+def test_kept_inputs_weigh_alike_whatever_their_length(tokenizer):
+    _, bot = bot_for(tokenizer)
+    engine, asks = bot.scorer.engine, [Ask((5, 6, 7), (8, 9, 3, 4)), Ask((5, 6), (4,))]
+    adjustment = Adjustment(engine, "head", 0, [], 0)
+    adjustment.parameters[0].data[1] = -1
+    edit = Edit(fingerprint=engine.layout.fingerprint, **adjustment.content())
+    drift = drift_observations(bot.scorer, asks, {"none": NO_EDIT, "cut": edit}, "")
+    (batch,) = engine.batches(asks)
+    expected = training.KEEP_WEIGHT * (drift["amount"] / drift["size"]).sum()
+    assert (
+        0
+        < training.Trainer(bot, adjustment, [], [])._kept_loss(batch).item()
+        == pytest.approx(expected, 1e-3)
+    )
+
+
 WITHIN = {
     "clean_accuracy": (0.5, -0.01, -0.1),
     "retrieved_accuracy": (0.5, 0.0, -0.1),
@@ -235,7 +251,7 @@ def test_no_passage_or_question_is_in_two_parts(seed, count):
     data = answers_material(FixSettings(train_questions=rows, seed=seed, steps=8, held_out=6))
     parts = [{each.question for each in part} for part in (data.train, data.validation, data.test)]
     assert sum(map(len, parts)) == len(set.union(*parts))
-    assert (len(data.train), len(data.validation)) == (40, 6)
+    assert (len(data.train), len(data.validation)) == (60, 6)
 
 
 def test_facts_and_cases_become_questions():

@@ -21,7 +21,7 @@ class FixSettings(TrainingSettings, frozen=True):
     gains: Literal["none", "channel", "head"] = option("none", "Also learn a gain for each channel or head.")
     rank: int = option(16, "The adapter's rank. 0 learns gains alone, by default by channel.", ge=0, le=64)
     ablation: bool = option(False, "Search for the paper's ablation, and compare the repair with it.")
-    steps: int = option(300, "Training steps.", ge=1)
+    steps: int | None = option(None, "Training steps. Default: 200 for answers, 300 for completions.", ge=1)
     held_out: int = option(120, "Questions on which the strength is chosen, and as many for the test.", ge=2)
     max_new_tokens: int = option(64, "The longest reply, in tokens.", ge=1)
     max_drift: Finite = option(0.02, "Budget: KL on ordinary chat, in nats a token.", ge=0)
@@ -33,6 +33,10 @@ class FixSettings(TrainingSettings, frozen=True):
     def repairs_answers(self) -> bool:
         """Otherwise it repairs a base model's completions."""
         return bool(self.chat or self.template) or self.train_questions is not None
+
+    @property
+    def step_count(self) -> int:
+        return self.steps or (200 if self.repairs_answers else 300)
 
     @property
     def learned_gains(self) -> str:

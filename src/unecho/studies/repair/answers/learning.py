@@ -44,7 +44,7 @@ def training(job: AnswersJob, _tables: Tables) -> Tables:
     Trainer(
         bot,
         adjustment,
-        list(islice(scenes(lessons, job.tokens.window, job.seed), settings.steps * SCENES_PER_STEP)),
+        list(islice(scenes(lessons, job.tokens.window, job.seed), settings.step_count * SCENES_PER_STEP)),
         kept,
         job.arithmetic,
     ).train()

@@ -23,8 +23,8 @@ from unecho.studies.retrieval.arrangements import marked
 from unecho.studies.retrieval.built_in import near_miss_questions
 from unecho.studies.retrieval.template import Template, read_template
 
-ROWS_PER_STEP = 5
-"""Each row's reply must first be written, so the rows beyond these are not worth their time."""
+ROWS_PER_STEP = 7.5
+"""About as many as the scenes take. Each row's reply must first be written, so more would waste time."""
 _DEAL = ("train", "validation", "train", "train", "test", "train")
 _FEWEST_TESTED = 20
 
@@ -114,11 +114,15 @@ def _dealt(rows: list[Asked], settings: FixSettings, with_test: bool) -> tuple[l
     )
     test = test if with_test and len(test) >= min(_FEWEST_TESTED, settings.held_out) else []
     held = set(map(_passage_key, validation + test))
-    train = [each for each in shuffled if _passage_key(each) not in held][: settings.steps * ROWS_PER_STEP]
+    train = [each for each in shuffled if _passage_key(each) not in held][: _rows_needed(settings)]
     validation = _unseen(validation, train)
     test = _unseen(test, train + validation)
     assert_disjoint(_passage_key, train=train, validation=validation, test=test)
     return train, validation, test
+
+
+def _rows_needed(settings: FixSettings) -> int:
+    return round(settings.step_count * ROWS_PER_STEP)
 
 
 def _passage_key(asked: Asked) -> tuple[str, ...]:
@@ -140,7 +144,7 @@ def _made_up(
     train: list[Asked], validation: list[Asked], settings: FixSettings
 ) -> tuple[list[Asked], list[Asked]]:
     """Filled up with built-in rows, of which validation has patterns of its own."""
-    lacking = settings.steps * ROWS_PER_STEP - len(train), settings.held_out - len(validation)
+    lacking = _rows_needed(settings) - len(train), settings.held_out - len(validation)
     invented = invented_rows(2 * lacking[0] + 5 * lacking[1] + 50, settings.seed)
     dealt = split(invented, lambda each: each.id.split("/")[0], ("train", "validation", "train", "train"))
     return train + dealt["train"][: lacking[0]], validation + dealt["validation"][: lacking[1]]

@@ -47,15 +47,15 @@ def own_chats(job: AnswersJob, rows: Sequence[Asked]) -> list[Ask]:
     ]
 
 
-def kept_in_training(job: AnswersJob) -> list[Ask]:
-    """One for each step. The pools take turns, and chat has two."""
-    steps, kept, draw = job.settings.steps, job.data.kept_train, stream(job.seed, "kept")
-    chats = own_chats(job, requests("train")[: steps // 2 + 1] + _unanswerable(job.data.train, steps))
+def kept_in_training(job: AnswersJob) -> list[list[Ask]]:
+    """A chat or the user's own for each step, and a text too: perplexity is the first limit to be met."""
+    steps, kept, draw = job.settings.step_count, job.data.kept_train, stream(job.seed, "kept")
+    chats = own_chats(job, requests("train")[: steps * 3 // 4 + 1] + _unanswerable(job.data.train, steps))
     own = own_chats(job, draw.sample(kept.conversations, min(steps, len(kept.conversations))))
     own += job.tokens.passages(kept.texts, TEXT_TOKENS)
-    texts = job.tokens.passages([row.passages[0].text for row in job.data.train[:steps]], TEXT_TOKENS)
-    turns = [cycle(draw.sample(pool, len(pool))) for pool in (chats, own, texts, chats, own) if pool]
-    return [next(turn) for turn in islice(cycle(turns), steps)]
+    texts = cycle(job.tokens.passages([row.passages[0].text for row in job.data.train[:steps]], TEXT_TOKENS))
+    turns = [cycle(draw.sample(pool, len(pool))) for pool in (chats, own) if pool]
+    return [[next(turn), *islice(texts, 1)] for turn in islice(cycle(turns), steps)]
 
 
 def _unanswerable(rows: Sequence[Asked], steps: int) -> list[Asked]:

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,7 +24,7 @@ from unecho.studies.retrieval.bot import Bot
 
 SCENES_PER_STEP = 2
 LEARNING_RATE = 0.014
-READING_WEIGHT, KEEP_WEIGHT = 1.0, 6.0
+READING_WEIGHT, KEEP_WEIGHT = 1.0, 5.0
 _SCENES_FOR_HEADS = 8
 _LONGEST_GRADIENT = 1.0
 
@@ -33,8 +34,8 @@ class Trainer:
     bot: Bot
     adjustment: Adjustment
     scenes: Sequence[Scene]
-    kept: Sequence[Ask]
-    """One for each step, on which the model's predictions must not change."""
+    kept: Sequence[Sequence[Ask]]
+    """For each step, those on which the model's predictions must not change."""
     arithmetic: Arithmetic = nullcontext
 
     def train(self) -> None:
@@ -59,7 +60,7 @@ class Trainer:
         scenes = self.scenes[step * SCENES_PER_STEP : (step + 1) * SCENES_PER_STEP]
         shown = [own for scene in scenes if (own := examples(self.bot, scene))]
         with self.arithmetic():
-            totals = gradients(engine, [self.kept[step]], parameters, self._kept_loss)
+            totals = gradients(engine, self.kept[step], parameters, self._kept_loss)
             for own in shown:
                 for total, part in zip(totals, self._scene_gradients(own, heads), strict=True):
                     total.add_(part, alpha=1 / sum(map(len, shown)))
@@ -106,7 +107,8 @@ class Trainer:
     def _kept_loss(self, batch: Batch) -> Tensor:
         with torch.no_grad():
             original = predictions(self.bot.scorer.engine, batch)
-        return KEEP_WEIGHT * divergence(original, self._predictions(batch)).mean()
+        shares = torch.from_numpy(1 / np.bincount(batch.owners)[batch.owners]).to(original)
+        return KEEP_WEIGHT * shares @ divergence(original, self._predictions(batch))
 
     def _predictions(self, batch: Batch) -> Tensor:
         return predictions(self.bot.scorer.engine, batch, self.adjustment.gains(), self.adjustment.updates())

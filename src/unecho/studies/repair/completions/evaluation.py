@@ -45,7 +45,7 @@ OPEN_PROMPT = "The history of the printing press began"
 def paper_ablation(job: CompletionsJob, tables: Tables) -> Tables:
     chosen_strength(tables)  # with no repair, there is nothing to compare it with
     try:
-        return search_built_in_facts(job, None if job.settings.steps >= 100 else job.settings.steps)
+        return search_built_in_facts(job, None if job.settings.step_count >= 100 else job.settings.steps)
     except UnechoError as error:
         raise Unsupported(str(error)) from None
 

@@ -68,7 +68,7 @@ def training_set(job: CompletionsJob) -> TrainingSet:
     stream(job.seed, "texts").shuffle(texts)
     pools = [texts, job.tokens.passages(job.data.kept_train, TEXT_TOKENS)]
     return TrainingSet(
-        job.tokens, sampler, own, [pool for pool in pools if pool], job.settings.steps, job.seed
+        job.tokens, sampler, own, [pool for pool in pools if pool], job.settings.step_count, job.seed
     )
 
 
@@ -76,7 +76,7 @@ def _sampled_texts(job: CompletionsJob) -> list[Ask]:
     """The model's own continuations of a few words, which stand in for ordinary text."""
     sentences = [each for text in passages_of(built_in_questions("train")) for each in text.split(". ")]
     long_enough = [ids for ids in job.tokens.split(sentences) if len(ids) >= OPENING_TOKENS]
-    count = min(MOST_TEXTS, job.settings.steps)
+    count = min(MOST_TEXTS, job.settings.step_count)
     openings = [job.tokens.bos + long_enough[n % len(long_enough)][:OPENING_TOKENS] for n in range(count)]
     batches = [
         (openings[start : start + TEXTS_PER_BATCH], job.seed * MOST_TEXTS + start)
