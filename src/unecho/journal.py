@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 from safetensors.numpy import load, save
@@ -14,7 +13,6 @@ from unecho.files import write_file
 from unecho.progress import Progress
 
 Arrays = dict[str, np.ndarray]
-C = TypeVar("C")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -34,7 +32,7 @@ class Journal:
             self.write(name, found)
         return found
 
-    def each_chunk(
+    def each_chunk[C](
         self,
         progress: Progress,
         chunks: Sequence[C],

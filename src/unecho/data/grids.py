@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice, zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from unecho.data.cells import MOST_CHARACTERS, shown
 from unecho.data.columns import Columns, Record
@@ -18,7 +18,7 @@ _SEPARATORS = ",;\t|"
 _LINE = re.compile(r"[^\r\n]++(?:\r\n?|\n)?|\r\n?|\n")  # io.StringIO would copy the text at 4 bytes a letter
 _MOST_COLUMNS = 20_000
 
-Grid: TypeAlias = Iterable[Sequence[Any]]
+type Grid = Iterable[Sequence[Any]]
 
 
 class Header(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import pandas as pd
@@ -33,7 +33,7 @@ class HasFrame(Protocol):
     def to_pandas(self) -> Any: ...
 
 
-TableSource: TypeAlias = str | Path | pd.DataFrame | HasFrame
+type TableSource = str | Path | pd.DataFrame | HasFrame
 
 
 class Row(NamedTuple):

@@ -4,10 +4,8 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import cycle
-from typing import TypeVar
 
 SPLITS = ("train", "validation", "test")
-Item = TypeVar("Item")
 
 
 def stream(seed: int, *purpose: object) -> random.Random:
@@ -15,7 +13,7 @@ def stream(seed: int, *purpose: object) -> random.Random:
     return random.Random(repr((seed, *purpose)))
 
 
-def split(
+def split[Item](
     items: Iterable[Item], key: Callable[[Item], Hashable], deal: Sequence[str]
 ) -> dict[str, list[Item]]:
     """Deal items to the splits that `deal` names in turn. Those with one key go together."""
@@ -29,7 +27,7 @@ def split(
     return splits
 
 
-def assert_disjoint(key: Callable[[Item], Hashable], **splits: Iterable[Item]) -> None:
+def assert_disjoint[Item](key: Callable[[Item], Hashable], **splits: Iterable[Item]) -> None:
     """A failure is a fault of the program: users' overlaps are removed or refused before this."""
     homes: dict[Hashable, str] = {}
     for name, items in splits.items():

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,6 @@ from unecho.engine.rewiring import use_native_gelu, wrap
 from unecho.engine.wrappers import drop_weights, is_customised
 from unecho.errors import UnechoError
 
-T = TypeVar("T")
 Intervention = Callable[[int, Tensor, Batch], Tensor]
 """(site, head outputs as (row, node, head, channel), batch) to new head outputs."""
 
@@ -123,7 +122,7 @@ class Engine:
             for name, (down, up) in updates.items()
         }
 
-    def fitting_memory(self, work: Callable[[], T]) -> T:
+    def fitting_memory[T](self, work: Callable[[], T]) -> T:
         """Do `work`, again with smaller batches and then recomputed activations if memory runs out."""
         while True:
             try:

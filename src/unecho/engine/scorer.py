@@ -18,7 +18,7 @@ from unecho.engine.layout import Updates
 from unecho.engine.limits import LONGEST_WALKED
 from unecho.engine.packing import Ask, common_length
 from unecho.engine.passes import Round, blank, evaluate_rounds
-from unecho.journal import Arrays, C, Journal
+from unecho.journal import Arrays, Journal
 from unecho.progress import Progress
 
 
@@ -47,7 +47,7 @@ class Scorer:
         found = self._run(jobs, whole_vocabulary=True)
         return [Scores(each["value"], each["rank"], each["top"]) for each in found]
 
-    def each_chunk(
+    def each_chunk[C](
         self,
         parts: Sequence[C],
         key: Callable[[C], object],

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from unecho.errors import UnechoError, first_line, requiring_extra
 from unecho.progress import Progress
@@ -16,7 +16,6 @@ with requiring_extra("cluster"):
     from distributed.client import ClosedClientError
     from distributed.comm import CommClosedError
 
-T = TypeVar("T")
 SECONDS_BETWEEN_NOTES = 20
 
 
@@ -53,7 +52,7 @@ class Workers:
     def __init__(self, client: Any, name: str, progress: Progress) -> None:
         self._client, self._name, self._progress = client, name, progress
 
-    def call(self, work: Callable[[], T]) -> T:
+    def call[T](self, work: Callable[[], T]) -> T:
         (task,) = self._next_done([self._submit(work)], "loading the model")
         return task.result()
 

@@ -4,13 +4,12 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pkgutil import resolve_name
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from unecho.errors import Unsupported
 
-J = TypeVar("J", contravariant=True)
 Tables = Mapping[str, pd.DataFrame]
 
 
@@ -22,7 +21,7 @@ class Outcome(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stage(Generic[J]):
+class Stage[J]:
     name: str
     """As run folders store it, so it must not change."""
     title: str
@@ -49,13 +48,13 @@ class Stage(Generic[J]):
         return resolve_name, (f"{self.work.__module__}:{self.work.__name__}",)
 
 
-def stage(
+def stage[J](
     name: str, title: str, *, reads: Sequence[str] = (), writes: Sequence[str]
 ) -> Callable[[Callable[[J, Tables], Tables]], Stage[J]]:
     return lambda work: Stage(name, title, reads, writes, work)
 
 
-class Graph(Generic[J]):
+class Graph[J]:
     """Iterates in an order in which each stage comes after those that it reads from."""
 
     def __init__(self, stages: Iterable[Stage[J]]) -> None:

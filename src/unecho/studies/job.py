@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 import pandas as pd
 
@@ -21,11 +21,8 @@ from unecho.runs.graph import Tables
 from unecho.runs.record import Circumstances, ModelRecord
 from unecho.settings import ModelSettings
 
-S = TypeVar("S", bound=ModelSettings, covariant=True)
-D = TypeVar("D", covariant=True)
 
-
-class Job(Generic[S, D]):
+class Job[S: ModelSettings, D]:
     folder: Path
     """The run folder, in which the folders that earlier stages wrote are found. Dask workers have none."""
     drafts: Path

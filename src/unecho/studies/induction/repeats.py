@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Hashable, Iterator
 from itertools import cycle, islice
 from string import Template, digits
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from unecho.data.facts import packaged
 from unecho.errors import UnechoError
@@ -14,7 +14,6 @@ _ATTEMPTS = 1000  # draws for one prompt before its template counts as used up
 _POOL_SLOTS = ("first", "second", "answer", "stand_in")
 
 _Words = dict[str, str]  # slot -> word
-_Drawn = TypeVar("_Drawn")
 
 
 class Repeat(NamedTuple):
@@ -84,13 +83,13 @@ def _templates(table: dict[str, Any]) -> list[str]:
     return [template.replace("$names", order) for template in table["templates"] for order in table["orders"]]
 
 
-def _distinct(
+def _distinct[Drawn](
     category: _Category,
-    draw: Callable[[_Category, str, random.Random], _Drawn | None],
-    identity: Callable[[_Drawn], Hashable],
+    draw: Callable[[_Category, str, random.Random], Drawn | None],
+    identity: Callable[[Drawn], Hashable],
     count: int,
     seed: str,
-) -> Iterator[_Drawn]:
+) -> Iterator[Drawn]:
     """One new draw from each template in turn. `draw` gives None when its words clash with the template."""
     rng = random.Random(f"{seed} {category.name}")  # its own stream, so categories cannot affect each other
     seen: set[Hashable] = set()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from unecho.data.prompt import Prompt
 from unecho.data.questions import Asked, Passage
@@ -14,7 +14,6 @@ from unecho.engine.tokens import Tokens
 from unecho.studies.retrieval.logged import is_logged_whole, with_passages
 from unecho.studies.retrieval.template import DEFAULT_TEMPLATE, Template
 
-T = TypeVar("T")
 Shown = tuple[Asked, Sequence[Passage]]
 """A question and its passages. One without text stands for a passage that was taken out."""
 
@@ -65,7 +64,7 @@ class Bot:
                 return Written(line.strip(), reply.ids[:end], False)
         return Written(self.tokens.text(*reply.ids).strip(), *reply)
 
-    def in_parts(self, items: Sequence[T], size: int, name: str) -> Iterator[Sequence[T]]:
+    def in_parts[T](self, items: Sequence[T], size: int, name: str) -> Iterator[Sequence[T]]:
         """The token ids of a long log do not fit in memory at once."""
         for start in range(0, len(items), size):
             if len(items) > size:
