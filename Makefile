@@ -11,7 +11,7 @@ BIN := .venv/bin
 # TransformerLens caps the version of transformers, so the benchmark has an environment of its own.
 .venv-bench/installed: pyproject.toml benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/pip install --quiet -r benchmarks/requirements.txt -e .
+	.venv-bench/bin/pip install --quiet --no-compile -r benchmarks/requirements.txt -e .
 	touch $@
 
 demo: .venv/installed
@@ -31,6 +31,8 @@ test: lint
 
 bench: .venv/installed .venv-bench/installed
 	.venv-bench/bin/python benchmarks/speed.py $(OPTIONS)
+	.venv-bench/bin/python benchmarks/generation.py
+	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/commands.py
 
 # It uses the Python at hand, which must have unecho's dependencies and a torch built for CUDA.

@@ -209,6 +209,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--plain-lora", type=float, help="Only train one, for this many seconds of CPU time.")
     parser.add_argument("--served", type=Path, help="A run of fix, to try in PEFT and in 8 bits.")
     parser.add_argument("--template", type=Path, help="Another prompt.")
+    parser.add_argument("--sentences-only", action="store_true", help="Skip the sets of whole passages.")
     parser.add_argument("--tuning", action="store_true", help="The first six articles.")
     parser.add_argument("--every", type=int, default=1, help="Take every Nth of the Natural Questions.")
     parser.add_argument("--work", type=Path, default=Path("runs/answers-benchmark"), help="Finished work.")
@@ -224,14 +225,15 @@ def main() -> None:
         if given.plain_lora:
             return train_plain_lora(bot, given.model, given.data, given.plain_lora, given.work / "plain-lora")
         edits = {BASELINE: NO_EDIT} | edits
-        found = {name: answered(bot, sets, edit) for name, edit in edits.items()}
+        paired = {name: sets[name] for name in (CLEAN, END, START)}
+        asked = paired if given.sentences_only else sets
+        found = {name: answered(bot, asked, edit) for name, edit in edits.items()}
         for name in list(edits)[:2] if given.reranker else ():
-            found[f"{name}, reranked"] = answered(bot, reranked(bot, sets), edits[name])
+            found[f"{name}, reranked"] = answered(bot, reranked(bot, asked), edits[name])
         costs = side_effects(bot, given.data, sets, edits)
         if given.served:
             print(agreement(bot, given.model, given.served, sets[END][::5]))
             rounded = in_eight_bits(given.served / "model")
-            paired = {name: sets[name] for name in (CLEAN, END, START)}
             with Job.open(rounded, job.tokens.tokenizer, settings, None) as served:
                 found["merged, in 8 bits"] = answered(bot_of(served, given), paired, NO_EDIT)
     table = pd.DataFrame({name: summary(own, found[BASELINE]) for name, own in found.items()})

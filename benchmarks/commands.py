@@ -1,6 +1,6 @@
 """Whole commands, start-up included, through the command line and the Python API.
 
-python benchmarks/commands.py [NAME...]
+python benchmarks/commands.py [NAME...]    by default, those that take under a minute
 """
 
 import os
@@ -8,6 +8,7 @@ import random
 import subprocess
 import sys
 import time
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -16,7 +17,7 @@ import pandas as pd
 from unecho.data.facts import built_in, by_relation
 from unecho.data.passages import built_in_questions, passages_of
 
-GPT2, SMALL, LARGER = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M"
+GPT2, SMALL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = {"context": "The capital of Japan is Tokyo.", "query": "The capital of China is"}
 
 
@@ -39,20 +40,31 @@ def cases(count, filler=0):
     return pd.DataFrame(rows, columns=["context", "query", "gold", "distractor"])
 
 
-JOBS = {
-    "audit": ("audit", GPT2, {}),
-    "report": ("report", "audit", {}),
+QUICK = {
     "explain": ("explain", GPT2, PROMPT),
-    "fix": ("fix", GPT2, {}),
-    "induction": ("induction", GPT2, {}),
+    "retrieval": ("retrieval", SMALL, {"limit": 2}),
+    "report": ("report", "retrieval", {}),
     "10-cases": ("measure", GPT2, {"cases": (10,)}),
-    "2000-cases": ("measure", GPT2, {"cases": (2000,)}),
-    "20000-cases": ("measure", GPT2, {"cases": (20_000,)}),
     "100-unshared": ("measure", GPT2, {"cases": (100, 4)}),
     "1000-unshared": ("measure", GPT2, {"cases": (1000, 4)}),
-    "4-long": ("measure", SMALL, {"cases": (4, 1300)}),  # about 2,000 tokens each
-    "200-cases-360M": ("measure", LARGER, {"cases": (200,)}),
+    "1000-unshared-busy": ("measure", GPT2, {"cases": (1000, 4)}),
 }
+JOBS = QUICK | {
+    "1-long": ("measure", SMALL, {"cases": (1, 6000)}),  # nearly 8,000 tokens each
+    "10-long": ("measure", SMALL, {"cases": (10, 6000)}),
+    "audit": ("audit", GPT2, {}),
+    "fix": ("fix", GPT2, {}),
+    "induction": ("induction", GPT2, {}),
+}
+
+
+@contextmanager
+def busy_neighbour():
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
 
 
 def run(arguments, folder):
@@ -77,12 +89,13 @@ def time_job(name, folder):
     keywords = options | {"out": f"{name}-api"} | ({"quiet": True} if quiet else {})
     api = f"import unecho; unecho.{command}({target!r}, **{keywords!r})"
     return (
-        f"{name:16} command line {run(['-m', 'unecho', command, target, *flags], folder)}   Python "
+        f"{name:18} command line {run(['-m', 'unecho', command, target, *flags], folder)}   Python "
         f"{run(['-c', api], folder)}"
     )
 
 
 if __name__ == "__main__":
     with TemporaryDirectory() as scratch:
-        for job in sys.argv[1:] or JOBS:
-            print(time_job(job, Path(scratch)), flush=True)
+        for job in sys.argv[1:] or QUICK:
+            with busy_neighbour() if job.endswith("-busy") else nullcontext():
+                print(time_job(job, Path(scratch)), flush=True)

@@ -1,11 +1,15 @@
-"""Replies and blame beside batched transformers, in one run. The peer's prompts are sorted by length.
+"""Replies, a whole retrieval and blame beside batched transformers, in one run. The peer's prompts are sorted by length.
 
 python benchmarks/generation.py [--model ID] [--rows N] [--batch-sizes N...] [--max-new-tokens N]
+
+Replies are also timed in llama.cpp, if llama-server is on the PATH.
 """
 
 import random
+import shutil
 from argparse import ArgumentParser
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -14,6 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from workloads import timed
 
+import unecho
 from unecho.data.passages import built_in_questions, passages_of
 from unecho.edits.format import NO_EDIT
 from unecho.engine.generation import replies, stop_tokens
@@ -22,6 +27,7 @@ from unecho.engine.scorer import Scorer
 from unecho.journal import Journal
 from unecho.loaded import load
 from unecho.progress import Progress
+from unecho.studies.retrieval import bot
 
 SYSTEM = "You answer questions for a help desk. Use only the passages that you are given, and be brief."
 
@@ -82,14 +88,18 @@ def their_scores(model, asks, size):
 
 
 def compare(name, ours, theirs, sizes, same):
-    seconds, found = timed(ours)
-    runs = {size: timed(partial(theirs, size)) for size in sizes}
+    return table_row(name, timed(ours), {size: timed(partial(theirs, size)) for size in sizes}, same)
+
+
+def table_row(name, ours, runs, same):
+    """Each run is its seconds and its results. The peer's are by batch size."""
+    seconds, found = ours
     best = min(runs, key=lambda size: runs[size][0])
     their_seconds, expected = runs[best]
     return {
         "work": name,
         "unecho (s)": seconds,
-        "transformers (s)": their_seconds,
+        "peer (s)": their_seconds,
         "its batch size": best,
         "ratio": their_seconds / seconds,
         "same": f"{sum(map(same, found, expected))} of {len(found)}",
@@ -119,6 +129,36 @@ def beside_transformers(model, tokenizer, count, sizes, most):
     ]
 
 
+def whole_retrieval(model, tokenizer, count, size, most):
+    """Ours also loads, grades and writes its report. The peer only answers each distinct prompt once."""
+    written = {}
+
+    def recorded(scorer, prompts, *settings):
+        found = replies(scorer, prompts, *settings)
+        written.update(zip(prompts, (reply.ids for reply in found), strict=True))
+        return found
+
+    options = {"limit": count, "max_blamed": 0, "max_new_tokens": most, "quiet": True}
+    with patch.object(bot, "replies", recorded):
+        seconds, _ = timed(partial(unecho.retrieval, model, tokenizer=tokenizer, **options))
+    theirs = timed(partial(their_replies, model, list(written), most, [tokenizer.eos_token_id], size))
+    name = f"retrieval, {count} questions in {len(written)} prompts"
+    return table_row(name, (seconds, list(written.values())), {size: theirs}, tuple.__eq__)
+
+
+def beside_llama_cpp(model, tokenizer, count, sizes, most):
+    import llamacpp
+
+    engine = load(model, tokenizer=tokenizer, quiet=True).engine
+    scorer, stops = Scorer(engine, Journal(), Progress(quiet=True)), stop_tokens(engine, tokenizer)
+    prompts, runs = list(rows(tokenizer, count)), {}
+    ours = timed(lambda: [reply.ids for reply in replies(scorer, prompts, NO_EDIT, most, stops)])
+    for size in sizes:
+        with llamacpp.served(model, tokenizer, size) as address:
+            runs[size] = timed(partial(llamacpp.replies, address, prompts, most, stops))
+    return table_row(f"{count} replies, beside llama.cpp", ours, runs, tuple.__eq__)
+
+
 def main():
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -130,6 +170,10 @@ def main():
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).to(device)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     table = beside_transformers(model, tokenizer, options.rows, options.batch_sizes, options.max_new_tokens)
+    sizes, most = options.batch_sizes, options.max_new_tokens
+    table.append(whole_retrieval(model, tokenizer, options.rows // 3, min(sizes), most))
+    if shutil.which("llama-server") and device == "cpu":
+        table.append(beside_llama_cpp(model, tokenizer, options.rows, sizes, most))
     print(f"{options.model}, {model.dtype}, {device}, {torch.get_num_threads()} threads")
     print(pd.DataFrame(table).round(2).to_string(index=False))
 

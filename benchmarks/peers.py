@@ -22,16 +22,10 @@ def on_flat(change, outputs, heads):
 
 
 class Hooks:
-    """Plain transformers with forward hooks."""
+    """Plain transformers with forward hooks, for margins alone."""
 
     def __init__(self, model):
         self.model, self.heads = model, model.config.num_attention_heads
-
-    @classmethod
-    def load(cls, name, dtype):
-        from transformers import AutoModelForCausalLM
-
-        return cls(AutoModelForCausalLM.from_pretrained(name, dtype=dtype).requires_grad_(False))
 
     def logits(self, ids, changes):
         with ExitStack() as hooks:
@@ -41,10 +35,6 @@ class Hooks:
                     projection.register_forward_pre_hook(lambda _, x, f=change: on_flat(f, x[0], self.heads))
                 )
             return self.model(ids, use_cache=False).logits
-
-    def patterns(self, ids):
-        self.model.set_attn_implementation("eager")
-        return self.model(ids, use_cache=False, output_attentions=True).attentions
 
 
 class TransformerLens:
@@ -95,4 +85,4 @@ class Nnsight:
         return found
 
 
-PEERS = {"TransformerLens": TransformerLens, "nnsight": Nnsight, "hooks": Hooks.load}
+PEERS = {"TransformerLens": TransformerLens, "nnsight": Nnsight}

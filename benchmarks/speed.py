@@ -1,6 +1,6 @@
-"""unecho beside TransformerLens, nnsight and plain hooks. Each tool runs in a process of its own.
+"""unecho beside TransformerLens and nnsight. Each tool runs in a process of its own.
 
-python benchmarks/speed.py [--models ID...] [--dtypes NAME...] [--no-studies] [--keep FOLDER] [--lre PATH]
+python benchmarks/speed.py [--models ID...] [--dtypes NAME...] [--studies] [--keep FOLDER] [--lre PATH]
 """
 
 import resource
@@ -95,7 +95,7 @@ def compare(model, dtype, options):
     rows = [row for tool in ("unecho", *PEERS) for row in alone(time_tool, tool, model, dtype, work)]
     table = pd.DataFrame(rows).set_index("work")
     ours, ms = table.query("tool == 'unecho'"), table.pivot(columns="tool", values="ms")
-    peer = ms[["TransformerLens", "nnsight"]].min(axis=1)
+    peer = ms[list(PEERS)].min(axis=1)
     theirs = table.query("tool != 'unecho'")
     print(f"\n{model} in {dtype}")
     show(
@@ -109,7 +109,7 @@ def compare(model, dtype, options):
     ]
     show("Largest difference from unecho", compared.pivot(columns="tool", values="difference").round(4))
     show("Peak memory in GB", table.groupby("tool")["peak_gb"].max().round(1))
-    if not options.no_studies:
+    if options.studies:
         out = options.keep and options.keep / f"{Path(model).name}-{dtype}"
         study = alone(time_study, model, dtype, out, options.lre)
         length = np.mean([len(gold.prompt) for gold, _ in work.tests[work.checked_cases]])
@@ -123,8 +123,8 @@ def show(title, table):
 if __name__ == "__main__":
     parser = ArgumentParser()
     parser.add_argument("--models", nargs="+", default=MODELS)
-    parser.add_argument("--dtypes", nargs="+", default=("float32", "bfloat16"))
-    parser.add_argument("--no-studies", action="store_true")
+    parser.add_argument("--dtypes", nargs="+", default=("float32",))
+    parser.add_argument("--studies", action="store_true", help="also time a whole study")
     parser.add_argument("--keep", type=Path, help="a new folder for the studies' runs")
     parser.add_argument("--lre", type=Path)
     chosen = parser.parse_args()

@@ -87,7 +87,7 @@ def beside_peft(model, tokenizer, steps, sizes):
     return {
         "work": f"training, {sum(len(ask.ids) for ask in asks):,} useful tokens",
         "unecho (s)": seconds,
-        "transformers (s)": runs[best],
+        "peer (s)": runs[best],
         "its batch size": best,
         "ratio": runs[best] / seconds,
     }
