@@ -5,7 +5,6 @@ changes to them, are first put back into their stored form. Each is then found i
 """
 
 import json
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ from transformers.pytorch_utils import Conv1D
 from unecho.edits.applying import channel_gains
 from unecho.edits.format import Edit
 from unecho.engine.layout import Layout, matrix
+from unecho.engine.packing import common_length
 from unecho.errors import UnechoError, some
 
 _LENGTH_BYTES = 8  # a safetensors file is the length of a JSON header, that header, then the values
@@ -136,8 +136,7 @@ def _find(layout: Layout, key: str, weight: Tensor, stored: list[StoredTensor]) 
     """Prefixes differ between a file and a model, and a vision tower may share the rest of a name."""
 
     def likeness(tensor: StoredTensor) -> tuple[int, int]:
-        shared_ending = os.path.commonprefix([tensor.key[::-1], key[::-1]])  # noqa: RUF071 (not paths)
-        return len(shared_ending), -len(tensor.key)
+        return common_length(tensor.key[::-1], key[::-1]), -len(tensor.key)
 
     alike = [tensor for tensor in stored if tensor.shape == weight.shape]
     for tensor in sorted(alike, key=likeness, reverse=True):

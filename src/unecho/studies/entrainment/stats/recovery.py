@@ -63,7 +63,7 @@ def distraction(cases: pd.DataFrame, by: str, seed: int) -> pd.DataFrame:
 
 
 def benchmark_statistics(tests: pd.DataFrame, relations: pd.DataFrame, seed: int) -> pd.DataFrame:
-    """The paper's Table 1, with the unfiltered drop beside it."""
+    """Facts and valid attacks by family, with the drop over valid attacks and over all."""
     tests, relations = with_total(tests, "family"), with_total(relations, "family")
     sizes = relations.groupby("family", sort=False).agg(
         relations=("relation", "size"), facts=("usable", "sum")
