@@ -29,7 +29,7 @@ from unecho.studies.repair.answers.invented import invented_rows
 from unecho.studies.repair.answers.lesson import Lesson
 from unecho.studies.repair.answers.material import answers_material
 from unecho.studies.repair.answers.own_replies import own_lessons
-from unecho.studies.repair.answers.scenes import Scene, scenes, trial_scenes
+from unecho.studies.repair.answers.scenes import Scene, plant, scenes, trial_scenes
 from unecho.studies.repair.answers.statements import statement
 from unecho.studies.repair.commands import FixSettings
 from unecho.studies.retrieval.bot import Bot, Written
@@ -194,6 +194,19 @@ def test_drift_is_the_kl_of_plain_transformers(tokenizer):
     ]
     assert found["amount"].tolist() == pytest.approx([0, 0, *expected], abs=1e-4)
     assert found["size"].tolist() == [2, 1, 2, 1]
+
+
+@pytest.mark.parametrize("place", range(4))
+def test_a_near_miss_stands_before_the_evidence_as_often_as_after_it(place):
+    sentences = ["Otters swim.", "Herons wade.", "Moles dig.", "Swifts fly."]
+    draw, before = random.Random(0), 0
+    for _ in range(1000):
+        passages = [Passage(" ".join(sentences), "", True)]
+        plant(passages, "Carp sleep.", sentences[place], draw)
+        text = " ".join(each.text for each in passages)
+        assert all(each in text for each in sentences)
+        before += text.index("Carp") < text.index(sentences[place])
+    assert 450 < before < 550
 
 
 def test_kept_inputs_weigh_alike_whatever_their_length(tokenizer):

@@ -18,6 +18,7 @@ SIZES = (1, 2, 3, 3, 4, 4, 5, 5)
 """Passages in a context."""
 NEAR_MISS, TWIN_ASKED, RESTATED, TRIMMED = 0.8, 0.2, 0.08, 0.5
 """Shares of the lessons."""
+_AT_THE_EDGE = 0.6  # of its passage; other near misses go between any two sentences
 _CANDIDATES = 12
 _MOST_QUESTIONS = 6  # in a scene
 _CHARACTERS_OF_A_TOKEN = 3  # fewer than in English, which leaves room for the question and the reply
@@ -112,9 +113,18 @@ def plant(passages: list[Passage], sentence: str, evidence: str, draw: random.Ra
         passages.insert(draw.randint(0, len(passages)), Passage(sentence, passages[own].title, False))
         return
     text = passages[where].text
-    cut = draw.choice([0, len(text), len(text), draw.choice(sentence_spans(text))[1]])
+    cut = _gap(text, evidence, draw)
     before, after = text[:cut].rstrip(), text[cut:].lstrip()
     passages[where] = passages[where]._replace(text=" ".join(filter(None, [before, sentence, after])))
+
+
+def _gap(text: str, evidence: str, draw: random.Random) -> int:
+    """As often before the evidence as after it. Otherwise the model learns to trust one side."""
+    start = max(0, text.find(evidence))
+    gaps = [end for _, end in sentence_spans(text)]
+    before, after = [0, *(at for at in gaps if at <= start)], [len(text), *(at for at in gaps if at > start)]
+    side = draw.choice([before, after])
+    return side[0] if draw.random() < _AT_THE_EDGE else draw.choice(side)
 
 
 def _trimmed(passage: Passage, evidence: Sequence[str]) -> Passage:
