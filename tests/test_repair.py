@@ -141,6 +141,8 @@ def choice(original, **settings):
         (0.5, "perplexity", (0.01, 0.02), [1]),
         (0.5, "perplexity", (0.03, 0.04), []),
         (0.5, "copies", (0, 0), []),
+        (0.09, "copies", (-0.068, -0.064), [1]),  # one query in 250 does not decide
+        (0.5, "copies", (-0.1, 0.01), [0.5]),
         (0.5, "clean_accuracy", (-0.005, -0.02), [0.5]),
         (0.5, "distracted_accuracy", (0.01, -0.026), [0.5]),
         (0.15, "sharing_effect", (-0.05, -0.15), [1]),  # only luck is lost

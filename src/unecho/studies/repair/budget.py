@@ -1,4 +1,4 @@
-"""Choose a repair's strength: the least copying whose side effects stay within a budget."""
+"""Choose a repair's strength: the strongest that cuts copying, with side effects within a budget."""
 
 from collections.abc import Mapping
 
@@ -26,7 +26,8 @@ def choose_strength(tradeoff: pd.DataFrame, limits: Mapping[str, float]) -> pd.D
             }
         )
     table = pd.DataFrame(rows).sort_values("strength", ignore_index=True)
-    best = table.loc[table["fails_on"] == "", "change_in_copying"].nsmallest(1).index
+    # Not the one that copies least: once copying is rare, a single query would decide that.
+    best = table.loc[table["fails_on"] == "", "strength"].nlargest(1).index
     return table.assign(chosen=table.index.isin(best))
 
 

@@ -101,7 +101,7 @@ def _tradeoff(run: Run) -> Section:
             + "The limit on accuracy holds with no context, with distractors and with helpful context, and "
             "for what a shared answer may cost. "
             * (SHARING_EFFECT in wide)
-            + "Within that, the strength that copies least is chosen.",
+            + "The chosen strength must also cut copying.",
             Chart(
                 "tradeoff",
                 "Copying against perplexity, by strength",
