@@ -1,8 +1,8 @@
-"""Replies, a whole retrieval and blame beside batched transformers, in one run. The peer's prompts are sorted by length.
+"""Replies, a whole retrieval and blame beside batched transformers, in one run.
 
 python benchmarks/generation.py [--model ID] [--rows N] [--batch-sizes N...] [--max-new-tokens N]
 
-Replies are also timed in llama.cpp, if llama-server is on the PATH.
+The peer's prompts are sorted by length. Replies are also timed in llama.cpp, if llama-server is on the PATH.
 """
 
 import random
