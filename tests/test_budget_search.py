@@ -27,6 +27,7 @@ from unecho.studies.entrainment.budget_search import (
     estimate_worths,
     run_budget_search,
 )
+from unecho.studies.entrainment.report.audit import what_remains
 from unecho.studies.entrainment.stages import budgeted
 
 VARIED = Ask((1,), tuple(range(10, 30)))
@@ -180,3 +181,8 @@ def test_an_audit_needs_no_unseen_relation_and_no_repeat(echo_folder, tmp_path):
     assert set(result.tables["methods"]["relations"]) == {"searched"}
     assert result.tables["sweep"]["unseen_net_gain"].isna().all()
     assert "found_again" not in result.tables["own_effects"]
+
+
+def test_a_negative_drop_is_told_as_an_overshoot():
+    assert "overshoots: those attacks raise its margin by 2.30" in what_remains(4.35, -2.3)
+    assert "still drops by 2.30" in what_remains(4.35, 2.3)

@@ -93,6 +93,17 @@ def _distraction(run: Run) -> str:
     )
 
 
+def what_remains(drop: float, remaining: float) -> str:
+    if remaining < 0:
+        return (
+            f"The edited model overshoots: those attacks raise its margin by {-remaining:.2f} logits, "
+            f"where they lowered it by {drop:.2f}."
+        )
+    return (
+        f"The edited model still drops by {remaining:.2f} logits on those attacks, against {drop:.2f} before."
+    )
+
+
 def _gains(run: Run) -> list[str]:
     heads, found = chosen_heads(run), row(run["recovery"], circuit="global", attacks="valid")
     pooled, draws = (
@@ -105,8 +116,8 @@ def _gains(run: Run) -> list[str]:
     beats = pooled.low > draws["pooled_recovery"].max()
     return [
         f"Ablating {len(heads)} of its {run.record.model.head_count} heads ({some(heads, 5)}) gives a "
-        f"pooled recovery of {interval(pooled)}, where 1 is the whole drop. The edited model still drops by "
-        f"{found['remaining_drop']:.2f} logits on those attacks, against {found['drop']:.2f} before.",
+        f"pooled recovery of {interval(pooled)}, where 1 is the whole drop. "
+        + what_remains(found["drop"], found["remaining_drop"]),
         f"That {'beats' if beats else 'does not clearly beat'} every one of {len(draws)} random sets of "
         f"heads: they average {controls[0]:.2f} from anywhere, and {controls[1]:.2f} from the same layers.",
     ]
