@@ -15,6 +15,7 @@ from torch.nn.functional import softplus
 from unecho.data.facts import built_in, by_relation
 from unecho.data.passages import Question
 from unecho.data.prompt import Prompt
+from unecho.engine.cpu import products
 from unecho.engine.packing import Ask
 from unecho.engine.tokens import Tokens
 from unecho.stats.comparison import BASELINE, compare, sharing_observations
@@ -230,3 +231,14 @@ def test_a_repair_leaves_routers_alone_and_reaches_dense_mlps():
     )
     assert {"0.self_attn.k_proj", "2.mlp.down_proj"} <= set(dense)
     assert not [name for name in sparse if name.endswith("gate")]
+
+
+@pytest.mark.parametrize(
+    ("instructions", "seconds", "pays"), [(True, 0.4, True), (True, 1.4, False), (False, 0.4, False)]
+)
+def test_training_rounds_only_where_that_is_faster(monkeypatch, instructions, seconds, pays):
+    times = {torch.bfloat16: seconds, torch.float32: 1}
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: instructions)
+    monkeypatch.setattr(products, "onednn_pays", lambda _: True)
+    monkeypatch.setattr(products, "_least_seconds", lambda *ways: [times[dtype] for _, dtype in ways])
+    assert products.rounding_pays.__wrapped__() == pays

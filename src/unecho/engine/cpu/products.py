@@ -18,23 +18,37 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-@cache
-def onednn_pays(dtype: torch.dtype) -> bool:
-    """Time oneDNN against torch's default product: on some processors it is twice as fast."""
-    x, weight = torch.ones(128, 512, dtype=dtype), torch.ones(512, 512, dtype=dtype)
+def _least_seconds(*ways: tuple[Callable[..., Tensor], torch.dtype]) -> list[float]:
+    """Of each product in its dtype. They take turns, so that a busy moment favours none."""
 
-    def seconds(product: Callable[..., Tensor]) -> float:
+    def seconds(product: Callable[..., Tensor], dtype: torch.dtype) -> float:
+        x, weight = torch.ones(128, 512, dtype=dtype), torch.ones(512, 512, dtype=dtype)
         start = time.perf_counter()
         product(x, weight)
         return time.perf_counter() - start
 
+    trials = [[seconds(*way) for way in ways] for _ in range(12)]
+    return list(map(min, zip(*trials, strict=True)))
+
+
+@cache
+def onednn_pays(dtype: torch.dtype) -> bool:
+    """Time oneDNN against torch's default product: on some processors it is twice as fast."""
     try:
-        trials = [(seconds(_onednn), seconds(nn.functional.linear)) for _ in range(12)]
+        ours, default = _least_seconds((_onednn, dtype), (nn.functional.linear, dtype))
     except (RuntimeError, AttributeError):  # this build of torch has no such kernel
         return False
-    ours, default = map(min, zip(*trials, strict=True))
     # A near tie always goes the same way, so that timing noise does not change a run's rounding.
     return ours < 1.5 * default
+
+
+@cache
+def rounding_pays() -> bool:
+    """The instructions are not enough: on an Intel processor without AMX, bfloat16 is the slower."""
+    if not (torch.cpu._is_avx512_bf16_supported() and onednn_pays(torch.bfloat16)):
+        return False
+    rounded, exact = _least_seconds((_onednn, torch.bfloat16), (_onednn, torch.float32))
+    return rounded < 0.9 * exact
 
 
 class FrozenLinear:
