@@ -81,12 +81,12 @@ def time_job(name, folder):
     if "cases" in options:
         cases(*options["cases"]).to_csv(folder / "cases.csv", index=False)
         options = {"cases": "cases.csv"}
-    quiet = command != "report"
-    flags = [f"--{key}={value}" for key, value in (options | {"out": f"{name}-cli"}).items()] + [
+    quiet, suffix = command != "report", ".csv" * (command == "measure")
+    flags = [f"--{key}={value}" for key, value in (options | {"out": f"{name}-cli{suffix}"}).items()] + [
         "--quiet"
     ] * quiet
     target = target if quiet else f"{target}-cli"
-    keywords = options | {"out": f"{name}-api"} | ({"quiet": True} if quiet else {})
+    keywords = options | {"out": f"{name}-api{suffix}"} | ({"quiet": True} if quiet else {})
     api = f"import unecho; unecho.{command}({target!r}, **{keywords!r})"
     return (
         f"{name:18} command line {run(['-m', 'unecho', command, target, *flags], folder)}   Python "
