@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from unecho.engine.cpu.rounding import rounding_pays
+from unecho.engine.cpu import rounding_pays
 from unecho.engine.engine import Engine
 from unecho.engine.packing import Ask
 
