@@ -340,3 +340,12 @@ def test_nothing_is_written_where_nothing_clearly_helps(chat_folder):
     assert result.exit_code == 3
     assert "Strength 0.2 fails on a clear gain with noise." in result.verdict
     assert not {"adapter", "model", "edits"} & {path.name for path in result.folder.iterdir()}
+
+
+def test_a_bare_answer_and_a_sentence_can_weigh_alike_where_they_part():
+    bare, sentence = (3, range(2)), (20, range(10, 14))
+    assert training.token_weights(*bare, False).tolist() == pytest.approx([5 / 6, 5 / 6, 1 / 3])
+    assert training.token_weights(*sentence, False).tolist() == pytest.approx(
+        [0.05] * 10 + [0.55] * 2 + [0.05] * 8
+    )
+    assert training.token_weights(*bare, True)[0] == training.token_weights(*sentence, True)[0]

@@ -13,13 +13,14 @@ from unecho.studies.repair.adjustment import Adjustment, adjustable_linears
 from unecho.studies.repair.answers.evidence import useful_of
 from unecho.studies.repair.answers.job import AnswersJob
 from unecho.studies.repair.answers.ordinary import kept_in_training
-from unecho.studies.repair.answers.own_replies import own_lessons
+from unecho.studies.repair.answers.own_replies import own_lessons, terse_share
 from unecho.studies.repair.answers.scenes import scenes
 from unecho.studies.repair.answers.training import SCENES_PER_STEP, Trainer
 from unecho.studies.repair.job import TRAINED, TRAINED_FILE
 from unecho.studies.repair.saving import require_savable
 from unecho.studies.retrieval.bot import Bot
 
+_OFTEN_TERSE = 0.2
 _LONGEST_LESSON = 40  # tokens of a reply
 
 
@@ -47,6 +48,7 @@ def training(job: AnswersJob, _tables: Tables) -> Tables:
         list(islice(scenes(lessons, job.tokens.window, job.seed), settings.step_count * SCENES_PER_STEP)),
         kept,
         job.arithmetic,
+        even_openings=terse_share(lessons) > _OFTEN_TERSE,
     ).train()
     signed(job.describe(), **adjustment.content()).save(job.drafts / TRAINED_FILE)
     return {}

@@ -3,7 +3,6 @@
 import random
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import median
 
 import regex
 
@@ -31,15 +30,17 @@ def own_lessons(bot: Bot, rows: Sequence[Asked], seed: int) -> list[Lesson]:
     ]
     written = bot.write(bot.encode(shown), NO_EDIT)
     lessons = [_lesson(*each) for each in zip(rows, evidence, written, strict=True)]
-    extra = [
-        len(normalise(each.reply)) - len(normalise(each.answer))
-        for each in lessons
-        if each.answer and each.reply
-    ]
-    is_terse = median(extra or [0]) <= _TERSE
+    is_terse = terse_share(lessons) > 0.5
     return [
         each if each.reply else _answered(each, is_terse) for each in lessons if each.reply or each.answer
     ]
+
+
+def terse_share(lessons: Sequence[Lesson]) -> float:
+    """Of the replies that give an answer, those that say next to nothing else. All, if there are none."""
+    answering = [each for each in lessons if each.answer and each.reply]
+    terse = sum(len(normalise(each.reply)) - len(normalise(each.answer)) <= _TERSE for each in answering)
+    return terse / len(answering) if answering else 1.0
 
 
 def _lesson(asked: Asked, evidence: Passage | None, reply: Written) -> Lesson:

@@ -25,8 +25,19 @@ from unecho.studies.retrieval.bot import Bot
 SCENES_PER_STEP = 2
 LEARNING_RATE = 0.014
 READING_WEIGHT, KEEP_WEIGHT = 1.0, 5.0
+OPENING_WEIGHT = 0.5
 _SCENES_FOR_HEADS = 8
 _LONGEST_GRADIENT = 1.0
+
+
+def token_weights(length: int, answer: range, even_opening: bool) -> Tensor:
+    """The answer is a small part of a reply, and its first two tokens are as important as all of it."""
+    weights = torch.full((length,), 1 / length)
+    for place in answer[:2]:
+        weights[place] += 1 / len(answer[:2])
+    if even_opening:
+        weights[0] = OPENING_WEIGHT
+    return weights
 
 
 @dataclass
@@ -37,6 +48,9 @@ class Trainer:
     kept: Sequence[Sequence[Ask]]
     """For each step, those on which the model's predictions must not change."""
     arithmetic: Arithmetic = nullcontext
+    even_openings: bool = False
+    """Give every reply's first token the same weight. It decides between a bare answer and a sentence, and
+    would weigh over ten times as much in the former, so a model that writes both would learn to be terse."""
 
     def train(self) -> None:
         scorer, parameters = self.bot.scorer, self.adjustment.parameters
@@ -90,12 +104,7 @@ class Trainer:
             own = torch.cat([losses[reads][:-1], endings[reads][-1:]]) if example.ends else losses[reads]
             if example.evidence and number in watcher.scores:
                 own = own + READING_WEIGHT * straying(watcher.scores[number], example)
-            # The answer is a small part of the reply, and as important as all of it.
-            total = (
-                total
-                + own.mean()
-                + (own[example.answer.start : example.answer.stop][:2].mean() if example.answer else 0)
-            )
+            total = total + token_weights(len(own), example.answer, self.even_openings).to(own) @ own
         return total
 
     def _endings(self) -> list[int]:
