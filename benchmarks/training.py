@@ -96,7 +96,7 @@ def beside_peft(model, tokenizer, steps, sizes):
 def main():
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 4])
     options = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
