@@ -20,11 +20,13 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _least_seconds(*ways: tuple[Callable[..., Tensor], torch.dtype]) -> list[float]:
     """Of each product in its dtype. They take turns, so that a busy moment favours none."""
+    operands = {
+        dtype: (torch.ones(128, 512, dtype=dtype), torch.ones(512, 512, dtype=dtype)) for _, dtype in ways
+    }
 
     def seconds(product: Callable[..., Tensor], dtype: torch.dtype) -> float:
-        x, weight = torch.ones(128, 512, dtype=dtype), torch.ones(512, 512, dtype=dtype)
         start = time.perf_counter()
-        product(x, weight)
+        product(*operands[dtype])
         return time.perf_counter() - start
 
     trials = [[seconds(*way) for way in ways] for _ in range(12)]
