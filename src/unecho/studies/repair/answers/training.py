@@ -104,7 +104,8 @@ class Trainer:
             own = torch.cat([losses[reads][:-1], endings[reads][-1:]]) if example.ends else losses[reads]
             if example.evidence and number in watcher.scores:
                 own = own + READING_WEIGHT * straying(watcher.scores[number], example)
-            total = total + token_weights(len(own), example.answer, self.even_openings).to(own) @ own
+            weights = token_weights(len(own), example.answer, self.even_openings).to(own)
+            total = total + (weights * own).sum()  # a matrix product would be rounded under autocast
         return total
 
     def _endings(self) -> list[int]:
